@@ -1,0 +1,191 @@
+"""Declarations of what each field of a state class is.
+
+Lookup, shape checks and surgery all read this one declaration.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, TypeAlias, TypeVar
+
+Shape: TypeAlias = tuple[int, ...]
+Axes: TypeAlias = tuple[int | None, ...]
+_Class = TypeVar("_Class", bound=type)
+
+
+class SlotShapes(NamedTuple):
+    """What a layout may look at, for one array of one parameter's slot.
+
+    Attributes:
+        param: The parameter's shape.
+        own: The array's shape.
+        siblings: The shapes of the same parameter's single-array slots, by field name.
+        part: The keys from the parameter's position down to the array, when the slot keeps
+            several arrays per parameter. Otherwise empty.
+    """
+
+    param: Shape
+    own: Shape
+    siblings: Mapping[str, Shape]
+    part: tuple[str, ...] = ()
+
+
+Layout: TypeAlias = Callable[[SlotShapes], Axes | None]
+
+
+def elementwise(shapes: SlotShapes) -> Axes:
+    """The layout of a slot that has its parameter's shape."""
+    return tuple(range(len(shapes.param)))
+
+
+def per_leaf(shapes: SlotShapes) -> Axes:
+    """The layout of a slot that holds one scalar for each parameter."""
+    return ()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Slot:
+    """A field that mirrors the parameters.
+
+    Attributes:
+        axes: Gives, for each axis of an array, the parameter axis that it follows, or None for
+            an axis of its own. It returns None for a placeholder that holds nothing.
+        signed: False if the values are never negative.
+        copies_params: The values are weights, starting as a copy of the parameters.
+        mean_of: Names a per-element quantity that the slot holds, averaged over the parameter
+            axes that it lacks. Slots with the same name can be computed from one another.
+        history: The values of all parameters only make sense together, so none survives a
+            change of any parameter.
+    """
+
+    axes: Layout = elementwise
+    signed: bool = True
+    copies_params: bool = False
+    mean_of: str | None = None
+    history: bool = False
+
+    def fits(self, shapes: SlotShapes) -> bool:
+        """Whether an array has a shape that this slot can have for that parameter."""
+        axes = self.axes(shapes)
+        return axes is None or (
+            len(axes) == len(shapes.own)
+            and all(
+                axis is None or shapes.param[axis : axis + 1] == (size,)
+                for axis, size in zip(axes, shapes.own, strict=True)
+            )
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Count:
+    """A field that counts updates.
+
+    Attributes:
+        start: Its value before the first update.
+    """
+
+    start: int = 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Global:
+    """A field that belongs to no single parameter.
+
+    Attributes:
+        learned: False if training loses nothing without it, as for a PRNG key or a diagnostic.
+    """
+
+    learned: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Inner:
+    """A field that holds the state of a wrapped transformation, or a container of such states."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Hyperparams:
+    """A field that maps the names of injected hyperparameters to their values."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ScheduleStates:
+    """A field that maps the names of scheduled hyperparameters to their schedules' states."""
+
+
+Field: TypeAlias = Slot | Count | Global | Inner | Hyperparams | ScheduleStates
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Declaration:
+    """A state class's fields, in order, and the factory arguments that only its `init` reads."""
+
+    name: str
+    fields: Mapping[str, Field]
+    init_only: frozenset[str]
+
+
+_BY_CLASS: dict[type, Declaration] = {}
+_BY_OPTAX_NAME: dict[tuple[str, frozenset[str]], Declaration] = {}
+
+
+def field_names(cls: type) -> tuple[str, ...] | None:
+    """The fields of a NamedTuple or dataclass; None for any other class."""
+    if issubclass(cls, tuple):
+        return getattr(cls, "_fields", None)
+    if dataclasses.is_dataclass(cls):
+        return tuple(field.name for field in dataclasses.fields(cls))
+    return None
+
+
+def declare(init_only: Iterable[str] = (), /, **fields: Field) -> Callable[[_Class], _Class]:
+    """Return a class decorator that declares every field of a state.
+
+    Args:
+        init_only: Names of factory arguments that only set this state's first value.
+            `set_hyperparams` refuses them, because changing them would do nothing.
+        **fields: A `Slot`, `Count`, `Global` or `Inner` for each field.
+
+    Example:
+        >>> from typing import NamedTuple
+        >>> from graftax import slots
+        >>> @slots.declare(count=slots.Count(), peak=slots.Slot(signed=False))
+        ... class PeakState(NamedTuple):
+        ...     count: object
+        ...     peak: object
+    """
+    init_only = frozenset([init_only] if isinstance(init_only, str) else init_only)
+
+    def register(cls: _Class) -> _Class:
+        names = field_names(cls)
+        if names is None:
+            raise TypeError(f"Cannot declare {cls.__name__}: make it a NamedTuple or a dataclass.")
+        if set(names) != set(fields):
+            raise ValueError(
+                f"{cls.__name__} has the fields {sorted(names)}, but {sorted(fields)} were "
+                "declared. Declare each field once."
+            )
+        for name, field in fields.items():
+            if not isinstance(field, Field):
+                raise TypeError(
+                    f"{cls.__name__}.{name} was declared as {field!r}. Use an instance, such as "
+                    "Slot(), Count(), Global() or Inner()."
+                )
+        found = Declaration(cls.__name__, {name: fields[name] for name in names}, init_only)
+        _BY_CLASS[cls] = found
+        if _package(cls) == "graftax":
+            _BY_OPTAX_NAME[cls.__name__, frozenset(names)] = found
+        return cls
+
+    return register
+
+
+def declaration(cls: type) -> Declaration | None:
+    """Look a class up. One of optax's gets the declaration of its namesake with the same fields."""
+    found = _BY_CLASS.get(cls)
+    if found is None and _package(cls) == "optax":
+        return _BY_OPTAX_NAME.get((cls.__name__, frozenset(field_names(cls) or ())))
+    return found
+
+
+def _package(cls: type) -> str:
+    return cls.__module__.partition(".")[0]
