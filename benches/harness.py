@@ -1,0 +1,70 @@
+"""Timing shared by the benchmarks: contenders run in turn, so that noise hits all alike."""
+
+import dataclasses
+import gc
+import statistics
+import time
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One line of the report. `at_least` or `at_most` is the target for `value`."""
+
+    work: str
+    value: float
+    unit: str = "x"
+    detail: str = ""
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def __str__(self):
+        target = ""
+        if self.at_least is not None:
+            target = f">= {self.at_least:g}" + ("" if self.value >= self.at_least else " MISSED")
+        if self.at_most is not None:
+            target = f"<= {self.at_most:g}" + ("" if self.value <= self.at_most else " MISSED")
+        value = f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.3g}"
+        return f"| {self.work} | {value}{self.unit} | {target} | {self.detail} |"
+
+
+def interleave(*contenders, rounds=9, calls=1, warm_up=True):
+    """Return, for each function of no arguments, its seconds per call in each round."""
+    if warm_up:
+        for run in contenders:
+            jax.block_until_ready(run())
+    times = [[] for _ in contenders]
+    for _ in range(rounds):
+        for run, seconds in zip(contenders, times, strict=True):
+            gc.collect()
+            start = time.perf_counter()
+            for _ in range(calls):
+                result = run()
+            seconds.append((time.perf_counter() - start) / calls)
+            del result
+    return times
+
+
+def median_ratio(numerators, denominators):
+    """The median over rounds of the ratio within a round."""
+    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+def duration(seconds):
+    """Format the median of some times."""
+    median = statistics.median(seconds)
+    for scale, unit in (1, "s"), (1e-3, "ms"):
+        if median >= scale:
+            return f"{median / scale:.3g} {unit}"
+    return f"{median / 1e-6:.3g} µs"
+
+
+def speedup(work, *, optax, graftax, at_least=None, **options):
+    """Time two functions and report how many times faster graftax's is.
+
+    Each must wait for its own arrays, with `jax.block_until_ready`.
+    """
+    theirs, ours = interleave(optax, graftax, **options)
+    detail = f"optax {duration(theirs)}, graftax {duration(ours)}"
+    return Row(work, median_ratio(theirs, ours), detail=detail, at_least=at_least)

@@ -1,0 +1,31 @@
+"""Run the benchmarks and print a Markdown table: `python benches/run.py [NAME ...]`.
+
+A benchmark is a module of this folder with a generator `rows()` that yields `harness.Row`s.
+"""
+
+import importlib
+import os
+import platform
+import sys
+
+import jax
+import optax
+
+SUITES = ["lookup", "step"]
+
+
+def main(names):
+    if unknown := set(names) - set(SUITES):
+        sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from {', '.join(SUITES)}.")
+    print(
+        f"Device: {jax.devices()[0].device_kind}; {os.cpu_count()} cores, {platform.machine()}; "
+        f"Python {platform.python_version()}, jax {jax.__version__}, optax {optax.__version__}\n"
+    )
+    print("| Work | Result | Target | Detail |\n|---|---|---|---|")
+    for name in names or SUITES:
+        for row in importlib.import_module(name).rows():
+            print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
