@@ -15,6 +15,19 @@ class MissingArgumentError(ValueError, TypeError):
     `TypeError` for the second.
     """
 
+    def __init__(self, needed_by: str, what: str, call: str) -> None:
+        super().__init__(needed_by, what, call)
+        self.route = [needed_by]
+
+    def passed_through(self, name: str) -> None:
+        """Record an enclosing transformation: it may be the only name that the caller knows."""
+        if name not in (self.route[-1], "chain"):
+            self.route.append(name)
+
+    def __str__(self) -> str:
+        _, what, call = self.args
+        return f"{' in '.join(self.route)} needs {what}. Call {call}."
+
 
 def first_few(items: Sequence[str], limit: int = 5) -> str:
     """Join the first `limit` items, and count the rest."""

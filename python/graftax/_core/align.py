@@ -1,0 +1,112 @@
+"""Line trees up leaf by leaf, or say where they disagree."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from graftax._core.errors import first_few
+from graftax._core.types import PyTree
+from graftax._native import leaves_with_keys
+
+_FIX = (
+    "If the model has changed, carry the state over with "
+    "gx.migrate(tx, state, old_params, new_params)."
+)
+
+
+class Columns:
+    """The leaves of a reference tree, and what other trees hold at the same places.
+
+    None counts as a leaf of the reference, whatever the other trees have there: Equinox's
+    gradients have None where the model has functions or frozen layers.
+    """
+
+    def __init__(self, name: str, reference: PyTree) -> None:
+        self.name = name
+        self.leaves: list[Any]
+        self.structure: PyTreeDef
+        self.leaves, self.structure = jax.tree.flatten(reference, is_leaf=_is_none)
+
+    def of(self, name: str, tree: PyTree) -> list[Any]:
+        """What `tree` holds at each leaf of the reference."""
+        try:
+            return self.structure.flatten_up_to(tree)
+        except (ValueError, TypeError):
+            # JAX's message prints whole subtrees.
+            raise ValueError(self._structure_message(name, tree)) from None
+
+    def tree(self, leaves: Sequence[Any]) -> PyTree:
+        """Put one value per leaf into the reference's structure."""
+        return self.structure.unflatten(leaves)
+
+    def paths(self) -> list[str]:
+        """The path of each leaf."""
+        return leaf_paths(self.tree(range(len(self.leaves))))
+
+    def mismatch(self, index: int, name: str, found: Any) -> ValueError:
+        """The error for a leaf of the tree `name` that does not fit the reference's."""
+        return ValueError(
+            f"At {self.paths()[index] or '(the root)'!r}, {self.name} has "
+            f"{_shapes(self.leaves[index])} but {name} has {_shapes(found)}. {_FIX}"
+        )
+
+    def _structure_message(self, name: str, tree: PyTree) -> str:
+        ours, theirs = Columns(self.name, self.tree(self.leaves)), Columns(name, tree)
+        parts = []
+        for have, lack in (ours, theirs), (theirs, ours):
+            known = set(lack.paths())
+            extra = [
+                f"{path!r} ({_shapes(leaf)})"
+                for path, leaf in zip(have.paths(), have.leaves, strict=True)
+                if path not in known
+            ]
+            if extra:
+                parts.append(f"only {have.name} has {first_few(extra)}")
+        if parts:
+            return f"{self.name} and {name} differ in structure: {'; '.join(parts)}. {_FIX}"
+        a, b, index = ours.structure, theirs.structure, 0
+        while a.node_data() == b.node_data() and len(a.children()) == len(b.children()):
+            for child_a, child_b in zip(a.children(), b.children(), strict=True):
+                if child_a != child_b:
+                    a, b = child_a, child_b
+                    break
+                index += child_a.num_leaves
+            else:
+                break
+        near = "".join(ours.paths()[index : index + 1])
+        return (
+            f"{self.name} and {name} have the same leaves in different containers: near {near!r}, "
+            f"a {_node_type(a)} against a {_node_type(b)}. Give both the same container types, "
+            f"static fields and masks. {_FIX}"
+        )
+
+
+def leaf_paths(tree: PyTree) -> list[str]:
+    """The path of each leaf, in flatten order."""
+    return ["/".join(keys) for keys in leaves_with_keys(tree)[0]]
+
+
+def shape_of(leaf: Any) -> tuple[int, ...] | None:
+    """The shape of an array or Python number, and None for anything else."""
+    shape = getattr(leaf, "shape", None)
+    return () if shape is None and isinstance(leaf, int | float | complex) else shape
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
+def _node_type(structure: PyTreeDef) -> str:
+    data = structure.node_data()
+    return "leaf" if data is None else data[0].__name__
+
+
+def _shapes(node: Any) -> str:
+    if (shape := shape_of(node)) is not None:
+        return f"shape {tuple(shape)}"
+    shapes = [str(np.shape(leaf)) for leaf in jax.tree.leaves(node)]
+    kind = "None" if node is None else f"a {type(node).__name__}"
+    return f"{kind} of shapes {first_few(shapes)}" if shapes else kind

@@ -1,0 +1,112 @@
+"""Annotations that say what a factory's argument may be.
+
+`recipe` checks concrete arguments against them, and `inject_hyperparams` keeps exactly the
+`injectable` ones in the state. An argument with any other annotation is structural and unchecked.
+"""
+
+import dataclasses
+import numbers
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from graftax._core.types import Schedule
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """The values that a numeric argument can work with.
+
+    Attributes:
+        expects: Completes "must be ...".
+        holds: Tests a NumPy array of candidates, elementwise.
+        injectable: The value may be traced. If not, it decides shapes or control flow.
+        whole: The value is a whole number.
+        optional: None is accepted too.
+        schedulable: A function of the step is accepted too.
+    """
+
+    expects: str
+    holds: Callable[[Any], Any]
+    injectable: bool = True
+    whole: bool = False
+    optional: bool = False
+    schedulable: bool = False
+
+    def check(self, factory: str, name: str, value: Any) -> None:
+        """Raise if `value` cannot work. A traced value cannot be judged, so it passes."""
+        if (value is None and self.optional) or (self.schedulable and callable(value)):
+            return
+        problem = f"{factory}: {name} must be {self.expects}"
+        if isinstance(value, jax.core.Tracer):
+            if self.injectable:
+                return
+            raise TypeError(f"{problem} that is known while tracing. Pass a Python number.")
+        if callable(value):
+            raise TypeError(
+                f"{problem}, not a function. To schedule it, use "
+                f"gx.inject_hyperparams({factory})({name}=schedule, ...)."
+                if self.injectable
+                else f"{problem}, not a function."
+            )
+        if not isinstance(value, numbers.Number | np.generic | np.ndarray | jax.Array):
+            raise TypeError(f"{problem}, but got a {type(value).__name__}. Pass a number.")
+        values = np.real(np.asarray(value)).astype(np.float64)
+        if not np.all(self.holds(values)) or (self.whole and np.any(values != np.floor(values))):
+            got = f"got {value}" if values.ndim == 0 else "some of its entries are not"
+            raise ValueError(f"{problem}, but {got}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class DtypeRule:
+    """An argument that names the dtype of a slot, or None for the parameter's own."""
+
+    injectable = False
+
+    def check(self, factory: str, name: str, value: Any) -> None:
+        """Raise unless `value` is a dtype that can hold fractions."""
+        try:
+            usable = value is None or jnp.issubdtype(jnp.dtype(value), jnp.inexact)
+        except TypeError:
+            usable = False
+        if not usable:
+            raise ValueError(f"{factory}: {name} must be a floating dtype, but got {value!r}.")
+
+
+def rule_of(annotation: Any) -> Rule | DtypeRule | None:
+    """Find the rule in an annotation such as `Decay`, `Real | None` or `Real | Schedule`."""
+    union = typing.get_origin(annotation) is typing.Union
+    options = typing.get_args(annotation) if union else (annotation,)
+    for option in options:
+        for rule in getattr(option, "__metadata__", ()):
+            if isinstance(rule, DtypeRule):
+                return rule
+            if isinstance(rule, Rule):
+                return dataclasses.replace(
+                    rule,
+                    optional=type(None) in options,
+                    schedulable=any(typing.get_origin(o) is Callable for o in options),
+                )
+    return None
+
+
+Real: TypeAlias = Annotated[ArrayLike, Rule("a finite number", np.isfinite)]
+NonNegative: TypeAlias = Annotated[ArrayLike, Rule("at least 0", lambda x: x >= 0)]
+Positive: TypeAlias = Annotated[ArrayLike, Rule("above 0", lambda x: x > 0)]
+Fraction: TypeAlias = Annotated[ArrayLike, Rule("in [0, 1]", lambda x: (x >= 0) & (x <= 1))]
+# 1 is excluded because a bias correction would divide by zero.
+Decay: TypeAlias = Annotated[ArrayLike, Rule("in [0, 1)", lambda x: (x >= 0) & (x < 1))]
+Rate: TypeAlias = Real | Schedule
+Step: TypeAlias = Annotated[ArrayLike, Rule("a whole number", np.isfinite, whole=True)]
+Size: TypeAlias = Annotated[
+    int, Rule("a whole number, at least 1", lambda x: x >= 1, injectable=False, whole=True)
+]
+SizeOrZero: TypeAlias = Annotated[
+    int, Rule("a whole number, at least 0", lambda x: x >= 0, injectable=False, whole=True)
+]
+Dtype: TypeAlias = Annotated[Any, DtypeRule()]

@@ -1,0 +1,118 @@
+"""The first values of a state's fields."""
+
+import contextlib
+import contextvars
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from graftax._core.errors import PrecisionWarning
+from graftax._core.numerics import is_inexact
+from graftax._core.slots import Shape
+from graftax._core.types import Params, PyTree
+
+_QUIET = contextvars.ContextVar("quiet", default=False)
+# An average may stall this far short of its target before it earns a warning.
+_TOLERATED_STALL = 0.1
+
+
+def zero_count() -> jax.Array:
+    """A step counter before the first update."""
+    return jnp.zeros((), jnp.int32)
+
+
+def slot_dtype(param: Any, dtype: Any = None) -> np.dtype[Any]:
+    """`dtype` if given, else the parameter's own, but float32 where squares would underflow."""
+    if dtype is not None:
+        return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    own = jax.dtypes.canonicalize_dtype(
+        getattr(param, "dtype", None) or jnp.result_type(param), allow_extended_dtype=True
+    )
+    if not isinstance(own, np.dtype):
+        return np.dtype(np.uint32)
+    return np.dtype(np.float32) if own == np.float16 or own.name.startswith("float8") else own
+
+
+def full(
+    params: Params,
+    value: ArrayLike = 0,
+    dtype: Any = None,
+    shape: Callable[[Shape], Shape] | None = None,
+) -> PyTree:
+    """A slot filled with `value`.
+
+    Args:
+        params: The parameters.
+        value: The first value of every element.
+        dtype: The slot's dtype, by default `slot_dtype`'s choice.
+        shape: Gives the slot's shape from the parameter's, if they differ.
+    """
+    traced: dict[Hashable, jax.Array] = {}
+
+    def fill(param: Any) -> jax.Array:
+        # While tracing, parameters of one type share one equation. The compiled function still
+        # returns a separate buffer for each.
+        key = jax.typeof(param) if isinstance(param, jax.core.Tracer) else None
+        if key in traced:
+            return traced[key]
+        if shape is None:
+            like = param if _is_numeric(param) else np.broadcast_to(0, np.shape(param))
+            slot = jnp.full_like(like, value, slot_dtype(param, dtype))
+        else:
+            slot = jnp.full(shape(np.shape(param)), value, slot_dtype(param, dtype))
+        if slot is value:
+            slot = jnp.copy(slot)
+        if key is not None and isinstance(slot, jax.core.Tracer):
+            traced[key] = slot
+        return slot
+
+    return jax.tree.map(fill, params)
+
+
+def _is_numeric(param: Any) -> bool:
+    return isinstance(getattr(param, "dtype", None), np.dtype)
+
+
+def average(
+    params: Params, decay: Any, dtype: Any, option: str, value: ArrayLike = 0, **options: Any
+) -> PyTree:
+    """A slot for a moving average: `full`, with a warning if its dtype would make it stall.
+
+    Args:
+        params: The parameters.
+        decay: The average's decay.
+        dtype: The slot's dtype, if the user chose one.
+        option: The factory argument that chooses it, for the warning.
+        value: The first value of every element.
+        **options: Passed on to `full`.
+    """
+    slot = full(params, value, dtype, **options)
+    if not _QUIET.get() and not isinstance(decay, jax.core.Tracer):
+        rest = 1 - float(np.max(decay))
+        for used in {leaf.dtype for leaf in jax.tree.leaves(slot)}:
+            # A step of rest * (target - average) is lost once it is under half a unit in the
+            # last place.
+            if is_inexact(used) and used.itemsize < 4 and rest > 0:
+                if float(jnp.finfo(used).eps) / 4 > _TOLERATED_STALL * rest:
+                    warnings.warn(
+                        f"A moving average with decay {1 - rest:g} stalls in {used}, because its "
+                        f"steps round to nothing. Pass {option}=jnp.float32 to the optimizer.",
+                        PrecisionWarning,
+                        stacklevel=2,
+                    )
+    return slot
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hold back precision warnings, for an `init` that the user did not call."""
+    token = _QUIET.set(True)
+    try:
+        yield
+    finally:
+        _QUIET.reset(token)

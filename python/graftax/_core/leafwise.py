@@ -1,0 +1,195 @@
+"""Turn a formula for one leaf into a function of trees.
+
+The formula is jitted, so it is traced once per shape and dtype however many leaves there are.
+Shape checks and casts are part of that trace, and cost nothing for the leaves that follow.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from graftax._core.align import Columns, shape_of
+from graftax._core.numerics import (
+    Ema,
+    common_dtype,
+    is_inert,
+    is_inexact,
+    real_dtype,
+    wide_dtype,
+)
+from graftax._core.slots import Slot, SlotShapes, declaration
+from graftax._core.types import PyTree
+
+_LABELS = {"g": "updates", "p": "params"}
+
+
+class _MisfitError(Exception):
+    """Carries the position of a misshapen argument out of a trace."""
+
+
+class Kernel:
+    """A formula for one leaf, applied to trees. See `leafwise`."""
+
+    def __init__(self, formula: Callable[..., Any], results: list[str], state: type | None) -> None:
+        parameters = inspect.signature(formula).parameters.values()
+        declared = declaration(state) if state else None
+        fields = declared.fields if declared else {}
+        self._formula = formula
+        self._inputs = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
+        self._results = results
+        self._slots = {name: kind for name, kind in fields.items() if isinstance(kind, Slot)}
+        self._jitted = functools.lru_cache(maxsize=64)(self._jit)
+
+    def __call__(self, *trees: PyTree, **shared: Any) -> Any:
+        """Return one tree for each result of the formula."""
+        reference, rows, run = self._prepare(trees, shared)
+        outputs = [run(i, row, None) or self._skipped(row) for i, row in enumerate(rows)]
+        results = [reference.tree([out[k] for out in outputs]) for k in range(len(self._results))]
+        for k, name in enumerate(self._results):
+            if name in self._inputs[1:] and trees[self._inputs.index(name)] is None:
+                results[k] = None
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def sum(self, *trees: PyTree, **shared: Any) -> Any:
+        """Return, for each result of the formula, its sum over the leaves."""
+        _, rows, run = self._prepare(trees, shared)
+        totals = (jnp.zeros((), jnp.float32),) * len(self._results)
+        for i, row in enumerate(rows):
+            totals = run(i, row, totals) or totals
+        return totals[0] if len(totals) == 1 else totals
+
+    def _prepare(
+        self, trees: tuple[PyTree, ...], shared: dict[str, Any]
+    ) -> tuple[Columns, list[tuple[Any, ...]], Callable[..., Any]]:
+        labels = [_LABELS.get(name, f"the state's {name}") for name in self._inputs]
+        reference = Columns(labels[0], trees[0])
+        columns = [reference.leaves]
+        for label, tree in zip(labels[1:], trees[1:], strict=True):
+            absent = [None] * len(reference.leaves)
+            columns.append(absent if tree is None else reference.of(label, tree))
+
+        traced = {name: value for name, value in shared.items() if _is_number(value)}
+        numbers = jax.tree.map(jnp.asarray, tuple(traced.values()))
+        fixed = tuple((n, type(v), v) for n, v in shared.items() if n not in traced)
+        jitted = self._jitted(tuple(traced), fixed, tuple(tree is None for tree in trees))
+
+        def run(index: int, row: tuple[Any, ...], totals: Any) -> Any:
+            if row[0] is None or is_inert(row[0]):
+                return None
+            try:
+                return jitted(numbers, totals, *row)
+            except _MisfitError as misfit:
+                (position,) = misfit.args
+                if position is None:
+                    label, found = "the result of its hyperparameters", misfit.__dict__["result"]
+                else:
+                    label, found = labels[position], row[position]
+                raise reference.mismatch(index, label, found) from None
+
+        return reference, list(zip(*columns, strict=True)), run
+
+    def _skipped(self, row: tuple[Any, ...]) -> tuple[Any, ...]:
+        given = dict(zip(self._inputs, row, strict=True), update=row[0])
+        return tuple(map(given.get, self._results))
+
+    def _jit(
+        self,
+        traced: tuple[str, ...],
+        fixed: tuple[tuple[str, type, Hashable], ...],
+        absent: tuple[bool, ...],
+    ) -> Callable[..., Any]:
+        def apply(numbers: tuple[Any, ...], totals: Any, *row: Any) -> Any:
+            given = dict(zip(self._inputs, row, strict=True))
+            self._check_shapes(given, absent)
+            arrays = jax.tree.leaves(row)
+            others = jax.tree.leaves(row[1:])
+            if others and all(jnp.issubdtype(x.dtype, jnp.integer) for x in others):
+                # Integer slots belong to an integer parameter.
+                return totals or self._skipped((jnp.zeros(row[0].shape, bool), *row[1:]))
+            narrow = common_dtype(arrays)
+            wide = wide_dtype(narrow)
+            inputs = [row[0].astype(wide), *_cast_floats(row[1:], wide)]
+            options = dict(zip(traced, _cast_floats(numbers, real_dtype(wide)), strict=True))
+            # Complex leaves meet real hyperparameters.
+            with jax.numpy_dtype_promotion("standard"):
+                outputs = self._formula(*inputs, **options, **{n: v for n, _, v in fixed})
+                outputs = outputs if len(self._results) > 1 else (outputs,)
+                if totals is not None:
+                    return tuple(a + b for a, b in zip(totals, outputs, strict=True))
+            given["update"] = jax.ShapeDtypeStruct(row[0].shape, narrow)
+            return tuple(
+                jax.tree.map(_cast_back, given[name], out) if given.get(name) is not None else out
+                for name, out in zip(self._results, outputs, strict=True)
+            )
+
+        apply.__name__ = self._formula.__name__.lstrip("_")
+        return jax.jit(apply)
+
+    def _check_shapes(self, given: dict[str, Any], absent: tuple[bool, ...]) -> None:
+        shapes = {name: s for name, x in given.items() if (s := shape_of(x)) is not None}
+        shape = shapes[self._inputs[0]]
+        for position, (name, value) in enumerate(given.items()):
+            if name in self._slots:
+                parts = jax.tree.leaves_with_path(value)
+                fits = value is not None and all(
+                    self._slots[name].fits(SlotShapes(shape, x.shape, shapes, _keys(path)))
+                    for path, x in parts
+                )
+            else:
+                fits = shapes.get(name) == shape
+            if not (fits or absent[position]):
+                raise _MisfitError(position)
+
+
+def leafwise(
+    results: str = "update", *, state: type | None = None
+) -> Callable[[Callable[..., Any]], Kernel]:
+    """Decorate a formula for one leaf, so that it takes and returns trees.
+
+    Positional arguments are trees. The first, `g` by convention, gives the structure; the
+    parameters are called `p`, and slots as in their state. They reach the formula in float32 or
+    wider. A tree other than the first may be None, for an optional slot. Where `g` is None or
+    belongs to an integer parameter, the formula is skipped and the slots stay as they are.
+
+    Keyword arguments are shared by all leaves. Floats, arrays and `Ema`s are traced, and anything
+    else is static.
+
+    Args:
+        results: Names what the formula returns, as in "update, mu, nu". A result named like an
+            argument is cast back to that argument's dtype, and "update" to the dtype that the
+            arguments promote to. Any other is left as it is, and is None for a skipped leaf.
+        state: The class whose declaration gives the slots' shapes, if some are not `g`'s.
+    """
+    return lambda formula: Kernel(formula, results.split(", "), state)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float | complex | jax.Array | np.ndarray | np.number | Ema)
+
+
+def _keys(path: tuple[Any, ...]) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def _cast_floats(tree: PyTree, dtype: np.dtype[Any]) -> PyTree:
+    def cast(x: jax.Array) -> jax.Array:
+        if not is_inexact(x.dtype):
+            return x
+        is_complex = x.dtype.kind == "c"
+        return x.astype(wide_dtype(dtype, np.complex64) if is_complex else dtype)
+
+    return jax.tree.map(cast, tree)
+
+
+def _cast_back(like: Any, result: jax.Array) -> jax.Array:
+    if result.shape != like.shape:
+        misfit = _MisfitError(None)
+        misfit.__dict__["result"] = jax.ShapeDtypeStruct(result.shape, result.dtype)
+        raise misfit
+    return lax.convert_element_type(result if like.dtype.kind == "c" else result.real, like.dtype)

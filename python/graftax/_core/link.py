@@ -1,0 +1,119 @@
+"""One calling convention for every `update`, ours or foreign, inside a combinator."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+
+from graftax._core.errors import MissingArgumentError
+from graftax._core.numerics import cast_like
+from graftax._core.slots import Global, declaration
+from graftax._core.types import OptState, Params, Updates
+
+# link(updates, state, params, extra_args) -> (updates, state)
+Link: TypeAlias = Callable[[Updates, OptState, Params, dict[str, Any]], tuple[Updates, OptState]]
+
+
+class Member(NamedTuple):
+    """A transformation as a combinator calls it."""
+
+    init: Callable[[Params], OptState]
+    update: Link
+
+
+def member(tx: Any, where: str) -> Member:
+    """Accept any `(init, update)` pair, or object with those two methods.
+
+    Args:
+        tx: The transformation.
+        where: Names the argument for an error, as in "chain: link 2".
+    """
+    if hasattr(tx, "init") and hasattr(tx, "update"):
+        tx = (tx.init, tx.update)
+    if not (isinstance(tx, tuple) and len(tx) == 2 and all(map(callable, tx))):
+        if callable(tx):
+            fix = f"Call the factory: {getattr(tx, '__name__', 'factory')}(...)."
+        elif isinstance(tx, list):
+            fix = "Unpack the list with *."
+        else:
+            fix = "Pass an (init, update) pair, such as gx.adam(1e-3)."
+        raise TypeError(f"{where} must be a transformation, not a {type(tx).__name__}. {fix}")
+    init, update = tx
+    name = getattr(update, "__qualname__", type(update).__name__).partition(".<locals>")[0]
+    return Member(init, getattr(update, "link", None) or _adapt(name, update, foreign=True))
+
+
+def own_link(name: str, update: Callable[..., Any]) -> Link:
+    """Adapt the `update` of the factory `name`, as its signature asks.
+
+    `params` without a default is required, and so is a keyword-only argument without one. If
+    `state` is annotated with a declared class, other states are refused, and the `Global` fields
+    keep their dtypes.
+    """
+    inner: Link = getattr(update, "link", None) or _adapt(name, update, foreign=False)
+    expected = getattr(update, "__annotations__", {}).get("state")
+    declared = declaration(expected) if isinstance(expected, type) else None
+    fields = declared.fields if declared else {}
+    globals_ = [field for field, kind in fields.items() if isinstance(kind, Global)]
+
+    def link(
+        updates: Updates, state: OptState, params: Params, extra_args: dict[str, Any]
+    ) -> tuple[Updates, OptState]:
+        if declared and fields and declaration(type(state)) is not declared:
+            raise TypeError(wrong_state(name, f"a {declared.name}", f"a {type(state).__name__}"))
+        try:
+            updates, new = inner(updates, state, params, extra_args)
+        except MissingArgumentError as error:
+            error.passed_through(name)
+            raise
+        for field in globals_:
+            kept = jax.tree.map(cast_like, getattr(new, field), getattr(state, field))
+            new = new._replace(**{field: kept})
+        return updates, new
+
+    return link
+
+
+def wrong_state(name: str, needed: str, given: str) -> str:
+    """The message for a state that another optimizer made."""
+    return (
+        f"{name} needs {needed} as its state, but got {given}. Use the state that its init "
+        "returned, or carry another over with gx.migrate(tx, state, params, params)."
+    )
+
+
+def _adapt(name: str, update: Callable[..., Any], *, foreign: bool) -> Link:
+    try:
+        parameters = list(inspect.signature(update).parameters.values())
+    except (TypeError, ValueError):
+        return lambda updates, state, params, extra_args: update(updates, state, params)
+    kinds = {p.kind for p in parameters}
+    positional = [p for p in parameters if p.kind < p.VAR_POSITIONAL]
+    keywords = positional[3:] + [p for p in parameters if p.kind is p.KEYWORD_ONLY]
+    accepted = {p.name for p in keywords}
+    required = [p.name for p in keywords if p.default is p.empty]
+    takes_any = inspect.Parameter.VAR_KEYWORD in kinds
+    takes_params = len(positional) > 2 or inspect.Parameter.VAR_POSITIONAL in kinds
+    # Foreign functions often leave out the default without meaning anything by it.
+    needs_params = not foreign and takes_params and positional[2].default is inspect.Parameter.empty
+
+    def link(
+        updates: Updates, state: OptState, params: Params, extra_args: dict[str, Any]
+    ) -> tuple[Updates, OptState]:
+        if needs_params and params is None and jax.tree.leaves(updates):
+            raise MissingArgumentError(name, "params", "update(updates, state, params)")
+        if "params" in accepted:
+            extra_args = {**extra_args, "params": params}
+        if missing := [key for key in required if key not in extra_args]:
+            passed = ", ".join(f"{key}=..." for key in missing)
+            raise MissingArgumentError(
+                name, " and ".join(missing), f"update(updates, state, params, {passed})"
+            )
+        if not takes_any:
+            extra_args = {key: value for key, value in extra_args.items() if key in accepted}
+        args = (updates, state, params) if takes_params else (updates, state)
+        new_updates, new_state = update(*args, **extra_args)
+        return new_updates, new_state
+
+    return link

@@ -1,0 +1,171 @@
+"""Dtype rules, and arithmetic whose values and gradients stay finite at zero."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+_INERT_DTYPES = frozenset([np.dtype(jax.dtypes.float0), np.dtype(bool)])
+
+
+def is_inert(gradient: Any) -> bool:
+    """Whether a gradient only marks a leaf that cannot be trained."""
+    return getattr(gradient, "dtype", None) in _INERT_DTYPES
+
+
+def is_trainable(param: Any) -> bool:
+    """False for integers, bools and PRNG keys."""
+    dtype = getattr(param, "dtype", None)
+    return not isinstance(param, int) if dtype is None else is_inexact(dtype)
+
+
+@functools.cache
+def is_inexact(dtype: Any) -> bool:
+    """Whether a dtype is floating or complex."""
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def wide_dtype(*dtypes: Any) -> np.dtype[Any]:
+    """The dtype to compute in: float32, or wider if one of the floating `dtypes` is."""
+    wide = [d for d in map(np.dtype, filter(is_inexact, dtypes)) if d.itemsize >= 4]
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *wide)))
+
+
+def real_dtype(dtype: Any) -> np.dtype[Any]:
+    """The dtype of the real part of a floating or complex dtype."""
+    return np.dtype(jnp.finfo(dtype).dtype)
+
+
+def common_dtype(arrays: Iterable[Any]) -> np.dtype[Any]:
+    """The floating dtype that `arrays` promote to, even under strict promotion."""
+    types = [t for t in map(jax.typeof, arrays) if is_inexact(t.dtype)]
+    dtypes = {t.dtype for t in types if not t.weak_type} or {t.dtype for t in types}
+    if any(t.dtype.kind == "c" for t in types):
+        dtypes.add(np.dtype(np.complex64))
+    return np.dtype(dtypes.pop()) if len(dtypes) == 1 else wide_dtype(*dtypes)
+
+
+def widen(x: ArrayLike) -> Array:
+    """Convert to float32, unless `x` is wider already."""
+    x = jnp.asarray(x)
+    return x.astype(wide_dtype(x.dtype))
+
+
+def cast_like(new: Any, old: Any) -> Any:
+    """Give `new` the dtype of `old`, so that a state keeps its type from step to step."""
+    have, want = jax.typeof(new), jax.typeof(old)
+    if (have.dtype, have.weak_type) == (want.dtype, want.weak_type):
+        return new
+    if want.weak_type:
+        return lax.full_like(old, new)
+    return lax.convert_element_type(new, want.dtype)
+
+
+@jax.jit
+def safe_increment(count: ArrayLike) -> Array:
+    """Add one to a counter, stopping at the largest value of its dtype.
+
+    Example:
+        >>> int(gx.safe_increment(jnp.int32(2**31 - 1)))
+        2147483647
+    """
+    count = jnp.asarray(count)
+    if not jnp.issubdtype(count.dtype, jnp.number):
+        raise ValueError(f"safe_increment: count must be a number, but it is {count.dtype}.")
+    info = jnp.finfo(count.dtype) if is_inexact(count.dtype) else jnp.iinfo(count.dtype)
+    largest = jnp.asarray(info.max, count.dtype)
+    return jnp.where(count < largest, count + 1, largest)
+
+
+@jax.custom_jvp
+def sqrt(x: Array) -> Array:
+    """The square root, with slope 0 at 0 in place of infinity."""
+    return jnp.sqrt(x)
+
+
+@sqrt.defjvp
+def _sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    root = sqrt(primals[0])
+    return root, _quotient(tangents[0], 2 * root)
+
+
+def _quotient(a: Array, b: Array) -> Array:
+    zero = b == 0
+    return jnp.where(zero, 0, a / jnp.where(zero, 1, b))
+
+
+@jax.custom_jvp
+def divide(a: Array, b: Array) -> Array:
+    """`a / b`, and 0 where `b` is 0."""
+    return _quotient(a, b)
+
+
+@divide.defjvp
+def _divide_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # JAX's own rule squares `b`, which underflows for a small eps.
+    ratio = divide(*primals)
+    return ratio, _quotient(tangents[0] - ratio * tangents[1], primals[1])
+
+
+def abs_sq(x: Array) -> Array:
+    """`|x|^2`, in the dtype of `x`."""
+    return (x * x.conj()).real.astype(x.dtype) if jnp.iscomplexobj(x) else x * x
+
+
+def sum_sq(x: Array) -> Array:
+    """The sum of `|x|^2`, as a real scalar."""
+    return jnp.sum(abs_sq(x).real)
+
+
+def norm(x: Array) -> Array:
+    """The L2 norm of all elements."""
+    return sqrt(sum_sq(x))
+
+
+def rms(x: Array) -> Array:
+    """The root of the mean of `|x|^2`, and 0 for an empty array."""
+    return sqrt(sum_sq(x) / max(x.size, 1))
+
+
+def shrink_factor(size: Array, limit: ArrayLike) -> Array:
+    """The factor `min(1, limit / size)`. It is NaN if `size` is, so that a NaN is not hidden."""
+    within = size <= limit
+    return jnp.where(within, 1, jnp.where(within, 0, limit) / jnp.where(within, 1, size))
+
+
+class Ema(NamedTuple):
+    """The weights of an exponential moving average, to pass to a kernel. Make it with `ema_of`."""
+
+    decay: Array
+    rest: Array
+    correction: Array | None
+
+    def __call__(self, average: Array, value: Array) -> Array:
+        """Move `average` towards `value`."""
+        return self.decay * average + self.rest * value
+
+    def debias(self, average: Array) -> Array:
+        """Undo the pull towards the zeros that the average started from, if a count was given."""
+        return average if self.correction is None else average * self.correction
+
+
+def ema_of(decay: Any, count: ArrayLike | None = None) -> Ema:
+    """Weights for `decay`, with the bias correction after `count` steps if that is given.
+
+    `1 - decay` is taken here, while a Python float still has all its digits.
+    """
+    if not isinstance(decay, int | float):
+        decay = widen(decay)
+    return _ema(decay * 1.0, 1.0 - decay, count)
+
+
+@jax.jit
+def _ema(decay: Array, rest: Array, count: Array | None) -> Ema:
+    if count is None:
+        return Ema(decay, rest, None)
+    return Ema(decay, rest, 1 / (1 - decay ** count.astype(decay.dtype)))

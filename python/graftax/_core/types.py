@@ -1,0 +1,58 @@
+"""The `(init, update)` pair, and the names for what flows through it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from jax.typing import ArrayLike
+
+from graftax._core.slots import declare
+
+PyTree: TypeAlias = Any
+Params: TypeAlias = Any
+Updates: TypeAlias = Any
+OptState: TypeAlias = Any
+Schedule: TypeAlias = Callable[[ArrayLike], ArrayLike]
+ScalarOrSchedule: TypeAlias = ArrayLike | Schedule
+# A tree of bools, which may be a prefix of the parameters, or a function that makes one from them.
+MaskOrFn: TypeAlias = Any
+
+
+class GradientTransformation(NamedTuple):
+    """A pair of pure functions.
+
+    Attributes:
+        init: `init(params) -> state`.
+        update: `update(updates, state, params=None) -> (updates, state)`.
+    """
+
+    init: Callable[..., OptState]
+    update: Callable[..., tuple[Updates, OptState]]
+
+    def __repr__(self) -> str:
+        made_by = getattr(self.update, "recipe", None)
+        if made_by is not None and made_by is getattr(self.init, "recipe", None):
+            return repr(made_by)
+        return f"{type(self).__name__}(init={self.init!r}, update={self.update!r})"
+
+
+class GradientTransformationExtraArgs(GradientTransformation):
+    """A pair whose `update` also takes keyword arguments, and ignores those it has no use for.
+
+    Every factory in graftax returns one.
+    """
+
+    __slots__ = ()
+
+
+@declare()
+class EmptyState(NamedTuple):
+    """The state of a transformation that remembers nothing."""
+
+
+class MaskedNode(NamedTuple):
+    """Stands in a slot for a parameter that is masked out. It has no leaves."""
+
+
+def init_empty_state(params: Params) -> EmptyState:
+    """The `init` of a transformation that remembers nothing."""
+    return EmptyState()
