@@ -1,0 +1,34 @@
+"""Schedules: functions from the step count to a value, such as a learning rate."""
+
+from graftax.schedules.constant import constant_schedule
+from graftax.schedules.cosine import (
+    cosine_decay_schedule,
+    sgdr_schedule,
+    warmup_cosine_decay_schedule,
+)
+from graftax.schedules.exponential import exponential_decay, warmup_exponential_decay_schedule
+from graftax.schedules.join import join_schedules
+from graftax.schedules.onecycle import cosine_onecycle_schedule, linear_onecycle_schedule
+from graftax.schedules.piecewise import piecewise_constant_schedule, piecewise_interpolate_schedule
+from graftax.schedules.polynomial import (
+    linear_schedule,
+    polynomial_schedule,
+    warmup_constant_schedule,
+)
+
+__all__ = [
+    "constant_schedule",
+    "cosine_decay_schedule",
+    "cosine_onecycle_schedule",
+    "exponential_decay",
+    "join_schedules",
+    "linear_onecycle_schedule",
+    "linear_schedule",
+    "piecewise_constant_schedule",
+    "piecewise_interpolate_schedule",
+    "polynomial_schedule",
+    "sgdr_schedule",
+    "warmup_constant_schedule",
+    "warmup_cosine_decay_schedule",
+    "warmup_exponential_decay_schedule",
+]

@@ -1,0 +1,17 @@
+"""The schedule that does not change."""
+
+from graftax._core.recipe import recipe
+from graftax._core.types import Schedule
+from graftax.schedules._arguments import RealOrInfinite
+from graftax.schedules._formula import Constant
+
+
+@recipe
+def constant_schedule(value: RealOrInfinite) -> Schedule:
+    """Return `value` itself at every step.
+
+    Example:
+        >>> gx.schedules.constant_schedule(4)(1000)
+        4
+    """
+    return Constant(value)
