@@ -1,0 +1,26 @@
+//! The module `graftax._native`: walks and rebuilds JAX pytrees, and never reads an array.
+//!
+//! Any call into Python may run a user's hook, which may raise or change the tree. So children are
+//! copied out of a container before anything else is called, and checked again on every descent.
+
+mod arguments;
+mod classes;
+mod descent;
+mod functions;
+mod jax;
+mod ledger;
+mod rebuild;
+mod structure;
+mod walk;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::functions::{leaves_with_keys, nearest_paths, owners};
+    #[pymodule_export]
+    use crate::ledger::Ledger;
+    #[pymodule_export]
+    use crate::structure::Structure;
+}
