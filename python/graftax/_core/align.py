@@ -1,5 +1,6 @@
 """Line trees up leaf by leaf, or say where they disagree."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from graftax._core.errors import first_few
-from graftax._core.types import PyTree
+from graftax._core.types import MaskedNode, PyTree
 from graftax._native import leaves_with_keys
 
 _FIX = (
@@ -32,8 +33,12 @@ class Columns:
 
     def of(self, name: str, tree: PyTree) -> list[Any]:
         """What `tree` holds at each leaf of the reference."""
-        try:
+        with contextlib.suppress(ValueError, TypeError):
             return self.structure.flatten_up_to(tree)
+        try:
+            # A state that optax made has optax's class for the same holes.
+            own = jax.tree.map(lambda x: MaskedNode() if _is_hole(x) else x, tree, is_leaf=_is_hole)
+            return self.structure.flatten_up_to(own)
         except (ValueError, TypeError):
             # JAX's message prints whole subtrees.
             raise ValueError(self._structure_message(name, tree)) from None
@@ -97,6 +102,10 @@ def shape_of(leaf: Any) -> tuple[int, ...] | None:
 
 def _is_none(node: Any) -> bool:
     return node is None
+
+
+def _is_hole(node: Any) -> bool:
+    return type(node).__name__ == MaskedNode.__name__
 
 
 def _node_type(structure: PyTreeDef) -> str:

@@ -95,6 +95,13 @@ def rule_of(annotation: Any) -> Rule | DtypeRule | None:
     return None
 
 
+def check(annotation: Any, factory: str, **arguments: Any) -> None:
+    """Hold values to an annotation, where the rule depends on other arguments."""
+    if rule := rule_of(annotation):
+        for name, value in arguments.items():
+            rule.check(factory, name, value)
+
+
 Real: TypeAlias = Annotated[ArrayLike, Rule("a finite number", np.isfinite)]
 NonNegative: TypeAlias = Annotated[ArrayLike, Rule("at least 0", lambda x: x >= 0)]
 Positive: TypeAlias = Annotated[ArrayLike, Rule("above 0", lambda x: x > 0)]

@@ -15,6 +15,7 @@ from graftax._core.errors import PrecisionWarning
 from graftax._core.numerics import is_inexact
 from graftax._core.slots import Shape
 from graftax._core.types import Params, PyTree
+from graftax._core.values import brief
 
 _QUIET = contextvars.ContextVar("quiet", default=False)
 # An average may stall this far short of its target before it earns a warning.
@@ -24,6 +25,24 @@ _TOLERATED_STALL = 0.1
 def zero_count() -> jax.Array:
     """A step counter before the first update."""
     return jnp.zeros((), jnp.int32)
+
+
+def fresh_key(factory: str, key: Any, seed: int | None = None) -> Callable[[], jax.Array]:
+    """Check a factory's `key` and `seed`, and return a function that makes a state's first key.
+
+    Each call gives a new buffer, so that donating a state does not delete the caller's key.
+    """
+    if key is not None and seed is not None:
+        raise ValueError(f"{factory}: key and seed are two names for one argument. Pass only key.")
+    key = next(given for given in (key, seed, 0) if given is not None)
+    dtype, shape = getattr(key, "dtype", type(key)), np.shape(key)
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+        return lambda: jnp.copy(key)
+    if dtype == np.uint32 and len(shape) == 1:
+        return lambda: jax.random.wrap_key_data(jnp.array(key))
+    if jax.dtypes.issubdtype(dtype, np.integer) and shape == ():
+        return lambda: jax.random.key(key)
+    raise ValueError(f"{factory}: key must be one PRNG key or an integer, but got {brief(key)}.")
 
 
 def slot_dtype(param: Any, dtype: Any = None) -> np.dtype[Any]:
@@ -97,14 +116,14 @@ def average(
         for used in {leaf.dtype for leaf in jax.tree.leaves(slot)}:
             # A step of rest * (target - average) is lost once it is under half a unit in the
             # last place.
-            if is_inexact(used) and used.itemsize < 4 and rest > 0:
-                if float(jnp.finfo(used).eps) / 4 > _TOLERATED_STALL * rest:
-                    warnings.warn(
-                        f"A moving average with decay {1 - rest:g} stalls in {used}, because its "
-                        f"steps round to nothing. Pass {option}=jnp.float32 to the optimizer.",
-                        PrecisionWarning,
-                        stacklevel=2,
-                    )
+            narrow = is_inexact(used) and used.itemsize < 4
+            if narrow and 0 < _TOLERATED_STALL * rest < float(jnp.finfo(used).eps) / 4:
+                warnings.warn(
+                    f"A moving average with decay {1 - rest:g} stalls in {used}, because its "
+                    f"steps round to nothing. Pass {option}=jnp.float32 to the optimizer.",
+                    PrecisionWarning,
+                    stacklevel=2,
+                )
     return slot
 
 

@@ -26,11 +26,9 @@ from graftax._core.numerics import (
 from graftax._core.slots import Slot, SlotShapes, declaration
 from graftax._core.types import PyTree
 
-_LABELS = {"g": "updates", "p": "params"}
-
 
 class _MisfitError(Exception):
-    """Carries the position of a misshapen argument out of a trace."""
+    """Carries a misshapen array's description, and its shapes, out of a trace."""
 
 
 class Kernel:
@@ -67,7 +65,7 @@ class Kernel:
     def _prepare(
         self, trees: tuple[PyTree, ...], shared: dict[str, Any]
     ) -> tuple[Columns, list[tuple[Any, ...]], Callable[..., Any]]:
-        labels = [_LABELS.get(name, f"the state's {name}") for name in self._inputs]
+        labels = list(map(_label, self._inputs))
         reference = Columns(labels[0], trees[0])
         columns = [reference.leaves]
         for label, tree in zip(labels[1:], trees[1:], strict=True):
@@ -85,12 +83,7 @@ class Kernel:
             try:
                 return jitted(numbers, totals, *row)
             except _MisfitError as misfit:
-                (position,) = misfit.args
-                if position is None:
-                    label, found = "the result of its hyperparameters", misfit.__dict__["result"]
-                else:
-                    label, found = labels[position], row[position]
-                raise reference.mismatch(index, label, found) from None
+                raise reference.mismatch(index, *misfit.args) from None
 
         return reference, list(zip(*columns, strict=True)), run
 
@@ -124,7 +117,7 @@ class Kernel:
                     return tuple(a + b for a, b in zip(totals, outputs, strict=True))
             given["update"] = jax.ShapeDtypeStruct(row[0].shape, narrow)
             return tuple(
-                jax.tree.map(_cast_back, given[name], out) if given.get(name) is not None else out
+                out if given.get(name) is None else _cast_back(name, given[name], out)
                 for name, out in zip(self._results, outputs, strict=True)
             )
 
@@ -144,7 +137,7 @@ class Kernel:
             else:
                 fits = shapes.get(name) == shape
             if not (fits or absent[position]):
-                raise _MisfitError(position)
+                raise _MisfitError(_label(name), _abstract(value))
 
 
 def leafwise(
@@ -187,9 +180,21 @@ def _cast_floats(tree: PyTree, dtype: np.dtype[Any]) -> PyTree:
     return jax.tree.map(cast, tree)
 
 
-def _cast_back(like: Any, result: jax.Array) -> jax.Array:
-    if result.shape != like.shape:
-        misfit = _MisfitError(None)
-        misfit.__dict__["result"] = jax.ShapeDtypeStruct(result.shape, result.dtype)
-        raise misfit
-    return lax.convert_element_type(result if like.dtype.kind == "c" else result.real, like.dtype)
+def _cast_back(name: str, given: PyTree, results: PyTree) -> PyTree:
+    def cast(like: Any, result: jax.Array) -> jax.Array:
+        if result.shape == like.shape:
+            real = like.dtype.kind != "c"
+            return lax.convert_element_type(result.real if real else result, like.dtype)
+        if name == "update":
+            raise _MisfitError("the result of its hyperparameters", _abstract(result))
+        raise _MisfitError(_label(name), _abstract(like))
+
+    return jax.tree.map(cast, given, results)
+
+
+def _label(name: str) -> str:
+    return {"g": "updates", "p": "params"}.get(name, f"the state's {name}")
+
+
+def _abstract(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)

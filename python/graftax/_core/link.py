@@ -52,7 +52,7 @@ def own_link(name: str, update: Callable[..., Any]) -> Link:
     keep their dtypes.
     """
     inner: Link = getattr(update, "link", None) or _adapt(name, update, foreign=False)
-    expected = getattr(update, "__annotations__", {}).get("state")
+    expected: Any = getattr(update, "__annotations__", {}).get("state")
     declared = declaration(expected) if isinstance(expected, type) else None
     fields = declared.fields if declared else {}
     globals_ = [field for field, kind in fields.items() if isinstance(kind, Global)]
@@ -60,8 +60,8 @@ def own_link(name: str, update: Callable[..., Any]) -> Link:
     def link(
         updates: Updates, state: OptState, params: Params, extra_args: dict[str, Any]
     ) -> tuple[Updates, OptState]:
-        if declared and fields and declaration(type(state)) is not declared:
-            raise TypeError(wrong_state(name, f"a {declared.name}", f"a {type(state).__name__}"))
+        if fields:
+            expect_state(name, state, expected)
         try:
             updates, new = inner(updates, state, params, extra_args)
         except MissingArgumentError as error:
@@ -73,6 +73,12 @@ def own_link(name: str, update: Callable[..., Any]) -> Link:
         return updates, new
 
     return link
+
+
+def expect_state(name: str, state: OptState, cls: type) -> None:
+    """Raise unless `state` is a `cls`, or optax's namesake. Equal field names are not enough."""
+    if declaration(type(state)) is not declaration(cls):
+        raise TypeError(wrong_state(name, f"a {cls.__name__}", f"a {type(state).__name__}"))
 
 
 def wrong_state(name: str, needed: str, given: str) -> str:

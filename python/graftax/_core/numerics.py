@@ -62,8 +62,15 @@ def cast_like(new: Any, old: Any) -> Any:
     if (have.dtype, have.weak_type) == (want.dtype, want.weak_type):
         return new
     if want.weak_type:
-        return lax.full_like(old, new)
+        return weaken(lax.convert_element_type(new, want.dtype))
     return lax.convert_element_type(new, want.dtype)
+
+
+def weaken(x: Array) -> Array:
+    """Give `x` the weak type of a Python number, which promotes nothing that it meets."""
+    if x.ndim:
+        return jax.vmap(weaken)(x)
+    return lax.full_like(np.zeros((), x.dtype).item(), x)
 
 
 @jax.jit
@@ -127,23 +134,36 @@ def norm(x: Array) -> Array:
     return sqrt(sum_sq(x))
 
 
+def mean(x: Array, axis: int, *, keepdims: bool = False) -> Array:
+    """The mean along an axis, and 0 if the axis is empty."""
+    return jnp.sum(x, axis, keepdims=keepdims) / max(x.shape[axis], 1)
+
+
 def rms(x: Array) -> Array:
     """The root of the mean of `|x|^2`, and 0 for an empty array."""
     return sqrt(sum_sq(x) / max(x.size, 1))
 
 
+@jax.jit
 def shrink_factor(size: Array, limit: ArrayLike) -> Array:
     """The factor `min(1, limit / size)`. It is NaN if `size` is, so that a NaN is not hidden."""
+    limit = jnp.asarray(limit, size.dtype)
     within = size <= limit
     return jnp.where(within, 1, jnp.where(within, 0, limit) / jnp.where(within, 1, size))
 
 
 class Ema(NamedTuple):
-    """The weights of an exponential moving average, to pass to a kernel. Make it with `ema_of`."""
+    """The weights of an exponential moving average, to pass to a kernel. Make it with `ema_of`.
+
+    Attributes:
+        decay: The old average's weight.
+        rest: The new value's weight.
+        kept: `decay**count`, the weight that the first zeros still have; None to ignore them.
+    """
 
     decay: Array
     rest: Array
-    correction: Array | None
+    kept: Array | None
 
     def __call__(self, average: Array, value: Array) -> Array:
         """Move `average` towards `value`."""
@@ -151,7 +171,12 @@ class Ema(NamedTuple):
 
     def debias(self, average: Array) -> Array:
         """Undo the pull towards the zeros that the average started from, if a count was given."""
-        return average if self.correction is None else average * self.correction
+        return average if self.kept is None else average * (1 / (1 - self.kept))
+
+    def look_ahead(self, average: Array, value: Array) -> Array:
+        """Nesterov's estimate: the debiased average after one more step towards `value`."""
+        later = self if self.kept is None else self._replace(kept=self.kept * self.decay)
+        return self(later.debias(average), self.debias(value))
 
 
 def ema_of(decay: Any, count: ArrayLike | None = None) -> Ema:
@@ -166,6 +191,4 @@ def ema_of(decay: Any, count: ArrayLike | None = None) -> Ema:
 
 @jax.jit
 def _ema(decay: Array, rest: Array, count: Array | None) -> Ema:
-    if count is None:
-        return Ema(decay, rest, None)
-    return Ema(decay, rest, 1 / (1 - decay ** count.astype(decay.dtype)))
+    return Ema(decay, rest, None if count is None else decay ** count.astype(decay.dtype))

@@ -1,0 +1,38 @@
+"""Add updates to parameters."""
+
+import jax
+import jax.numpy as jnp
+
+from graftax._core.align import Columns, shape_of
+from graftax._core.numerics import is_inert, wide_dtype
+from graftax._core.types import Params, Updates
+
+
+def apply_updates(params: Params, updates: Updates) -> Params:
+    """Return `params + updates`, in the dtypes of `params`.
+
+    A parameter whose update is None stays as it is. Shapes must agree: nothing broadcasts.
+
+    Example:
+        >>> gx.apply_updates({"w": jnp.ones(2)}, {"w": jnp.array([0.5, -1.0])})
+        {'w': Array([1.5, 0. ], dtype=float32)}
+    """
+    given = Columns("params", params)
+    moved = list(given.leaves)
+    for i, (p, u) in enumerate(zip(given.leaves, given.of("updates", updates), strict=True)):
+        if p is None or u is None:
+            continue
+        if shape_of(p) is None or shape_of(p) != shape_of(u):
+            raise given.mismatch(i, "updates", u)
+        if not is_inert(u):
+            moved[i] = _add(p, u)
+    return given.tree(moved)
+
+
+@jax.jit
+def _add(p: jax.Array, u: jax.Array) -> jax.Array:
+    if jnp.issubdtype(p.dtype, jnp.integer):
+        # A detour through float32 would change integers above 2**24.
+        return p + u.astype(p.dtype)
+    wide = wide_dtype(p.dtype, u.dtype)
+    return (p.astype(wide) + u.astype(wide)).astype(p.dtype)

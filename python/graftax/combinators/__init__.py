@@ -1,0 +1,1 @@
+"""Transformations made of other transformations, graftax's or anyone's."""

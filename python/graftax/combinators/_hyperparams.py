@@ -1,0 +1,173 @@
+"""Read and set an optimizer's hyperparameters, through any nesting."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from graftax import tree
+from graftax._core.components import Keys, Route, children, components, counters
+from graftax._core.errors import did_you_mean
+from graftax._core.link import wrong_state
+from graftax._core.numerics import widen
+from graftax._core.recipe import Recipe, injectable_rules, recipe_of
+from graftax._core.settable import check_settable
+from graftax._core.slots import Hyperparams, Inner, declaration
+from graftax._core.types import GradientTransformation, OptState
+from graftax.combinators._chain import chain, named_chain
+from graftax.combinators._inject import injected
+from graftax.combinators._parallel import parallel
+from graftax.combinators._partition import partition
+
+
+class Setting(NamedTuple):
+    """One hyperparameter's value, and the state of the transformation that takes it.
+
+    Attributes:
+        field: The field of `state` that holds the value, or None if the factory's call does.
+    """
+
+    name: str
+    value: Any
+    keys: Keys
+    route: Route
+    state: OptState
+    field: str | None = None
+
+    def last_used(self) -> Array:
+        """The value in the last update, or in the first if there has been none."""
+        if self.field is not None:
+            return jnp.asarray(jax.tree.leaves(self.value)[0])
+        if not callable(self.value):
+            return widen(self.value)
+        _, count, kind = counters(self.state)[-1]
+        return widen(self.value(jnp.maximum(jax.tree.leaves(count)[0] - kind.start - 1, 0)))
+
+
+def settings(state: OptState, tx: Any = None, keys: Keys = (), route: Route = ()) -> list[Setting]:
+    """The hyperparameters that `state` holds, and those in the recipes of `tx`."""
+    made_by = recipe_of(tx)
+    if made_by is None or made_by.factory is injected:
+        return [
+            Setting(name, value, found.keys, found.route, found.state, field)
+            for found in components(state, keys, route)
+            for field, kind in found.fields.items()
+            if isinstance(kind, Hyperparams)
+            for name, value in getattr(found.state, field).items()
+        ]
+    own = [
+        Setting(name, made_by.arguments[name], keys, route, state)
+        for name in injectable_rules(made_by.factory) or ()
+        if made_by.arguments[name] is not None
+    ]
+    for member, inner, fields, step in _members(made_by, state):
+        own += settings(inner, member, (*keys, *fields), (*route, *step))
+    return own
+
+
+def _members(made_by: Recipe, state: OptState) -> Iterator[tuple[Any, OptState, Keys, Route]]:
+    """Each transformation among a call's arguments, with its state and the way to that."""
+    arguments, factory = made_by.arguments, made_by.factory
+    if factory in (chain, named_chain):
+        links = arguments["args"]
+        txs, states, field = dict(enumerate(links) if factory is chain else links), state, []
+    elif factory in (parallel, partition):
+        txs = arguments["transforms"] if factory is partition else dict(enumerate(arguments["txs"]))
+        states, field = getattr(state, "inner_states", None), ["inner_states"]
+    else:
+        declared = declaration(type(state))
+        inner = [f for f, k in declared.fields.items() if isinstance(k, Inner)] if declared else []
+        wrapped = [a for a in arguments.values() if hasattr(a, "init") and hasattr(a, "update")]
+        for tx, name in zip(wrapped, inner, strict=False):
+            yield tx, getattr(state, name), (name,), ()
+        return
+    found = {str(step): (step, child) for step, child in children(states)}
+    if found.keys() != set(map(str, txs)):
+        needed, given = f"states for {list(txs)}", f"states for {list(found)}"
+        raise ValueError(wrong_state(factory.__name__, needed, given))
+    for i, (key, tx) in enumerate(txs.items()):
+        step, child = found[str(key)]
+        masks = arguments.get("masks")
+        if factory is partition or (masks and masks[i] is not None):
+            yield tx, child.inner_state, (*field, str(key), "inner_state"), (step,)
+        else:
+            yield tx, child, (*field, str(key)), (step,)
+
+
+def _qualified(found: Sequence[Setting]) -> list[str]:
+    """A key for each setting: its name, after as little of its route as tells it from the rest."""
+    keys = [setting.name for setting in found]
+    groups = collections.defaultdict(list)
+    for i, setting in enumerate(found):
+        groups[setting.name].append(i)
+    for name, group in groups.items():
+        if len(group) == 1:
+            continue
+        routes = [found[i].route for i in group]
+        labels = [tuple(step for step in route if isinstance(step, str)) for route in routes]
+        for i, route, label in zip(group, routes, labels, strict=True):
+            # A bare name would stand for the whole group in `set_hyperparams`.
+            options = (label, labels), (route, routes)
+            unique = (own for own, others in options if own and others.count(own) == 1)
+            prefix = next(unique, found[i].keys)
+            keys[i] = "/".join((*map(str, prefix), name))
+    return keys
+
+
+def hyperparams(state: OptState, tx: GradientTransformation | None = None) -> dict[str, Array]:
+    """The hyperparameters, as the last update used them.
+
+    Where a name occurs twice, each key starts with a label or a position, as in
+    `"encoder/learning_rate"`.
+
+    Args:
+        state: An optimizer's state, or any tree that holds one.
+        tx: The optimizer. With it, values that were not injected are found too.
+
+    Example:
+        >>> tx = gx.sgd(gx.linear_schedule(1.0, 0.0, 4), momentum=0.5)
+        >>> state = gx.set_step_count(tx.init(jnp.ones(1)), 2)
+        >>> jax.tree.map(float, gx.hyperparams(state, tx))
+        {'learning_rate': 0.75, 'momentum': 0.5}
+    """
+    found = settings(state, tx)
+    return {key: s.last_used() for key, s in zip(_qualified(found), found, strict=True)}
+
+
+def set_hyperparams(state: OptState, /, **values: ArrayLike) -> OptState:
+    """Return `state` with new values for injected hyperparameters. Nothing recompiles.
+
+    A bare name sets every hyperparameter of that name. To set one of several, use its key from
+    `hyperparams`: `set_hyperparams(state, **{"encoder/learning_rate": 1e-5})`.
+
+    Raises:
+        KeyError: The state has no such hyperparameter.
+        ValueError: A schedule would overwrite the value, or only `init` reads it.
+
+    Example:
+        >>> state = gx.inject_hyperparams(gx.sgd)(1.0).init(jnp.ones(1))
+        >>> gx.hyperparams(gx.set_hyperparams(state, learning_rate=0.5))
+        {'learning_rate': Array(0.5, dtype=float32)}
+    """
+    found = settings(state)
+    keys = _qualified(found)
+    changes = {}
+    # A qualified key overrides a bare name, whichever comes first.
+    for asked in sorted(values, key=lambda name: "/" in name):
+        matches = [s for key, s in zip(keys, found, strict=True) if asked in (key, s.name)]
+        if not matches:
+            raise KeyError(
+                f"The state has no hyperparameter {asked!r}.{did_you_mean(asked, keys)} "
+                + (f"It has {', '.join(keys)}. " if keys else "")
+                + "Only the numeric arguments of a factory wrapped in gx.inject_hyperparams, that "
+                "its update reads, can be set."
+            )
+        for setting in matches:
+            path = (*setting.keys, str(setting.field), setting.name)
+            check_settable(setting.state, setting.name, "/".join(path))
+            changes[path] = tree.set({"v": setting.value}, v=values[asked])["v"]
+    return tree.replace(state, changes)

@@ -1,0 +1,52 @@
+"""Read and set an optimizer's step, through any nesting."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from graftax import tree
+from graftax._core.arguments import SizeOrZero, check
+from graftax._core.components import Keys, counters
+from graftax._core.slots import Count
+from graftax._core.types import OptState
+
+
+def _counters(state: OptState) -> list[tuple[Keys, Any, Count]]:
+    if found := counters(state):
+        return found
+    raise ValueError(
+        "The state has no step counter, because nothing in this optimizer depends on the step. "
+        "To get one, wrap its factory in gx.inject_hyperparams."
+    )
+
+
+def step_count(state: OptState) -> Array:
+    """The number of updates so far, by the outermost counter.
+
+    Example:
+        >>> tx, g = gx.adam(1e-3), jnp.ones(1)
+        >>> int(gx.step_count(tx.update(g, tx.init(g))[1]))
+        1
+    """
+    _, count, kind = _counters(state)[0]
+    step = jnp.asarray(jax.tree.leaves(count)[0])
+    return step - kind.start if kind.start else step
+
+
+def set_step_count(state: OptState, n: ArrayLike) -> OptState:
+    """Return `state` as if `n` updates had been counted, by schedules and bias corrections alike.
+
+    Example:
+        >>> state = gx.adam(gx.linear_schedule(1.0, 0.0, 100)).init(jnp.ones(1))
+        >>> [int(part.count) for part in gx.set_step_count(state, 40)]
+        [40, 40]
+    """
+    if not isinstance(n, jax.core.Tracer):
+        check(SizeOrZero, "set_step_count", n=n)
+    changes = {
+        path: tree.set({"v": old}, v=n + kind.start)["v"] for path, old, kind in _counters(state)
+    }
+    return tree.replace(state, changes)

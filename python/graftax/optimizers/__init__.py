@@ -1,0 +1,1 @@
+"""Whole optimizers: chains of transformations that end in a step downhill."""

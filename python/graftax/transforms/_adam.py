@@ -1,0 +1,85 @@
+"""Adam's rescaling."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from graftax._core.arguments import Decay, Dtype, NonNegative
+from graftax._core.fill import average, zero_count
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt
+from graftax._core.recipe import recipe
+from graftax._core.slots import Count, Slot, declare
+from graftax._core.types import GradientTransformation, Params, Updates
+
+
+@declare(count=Count(), mu=Slot(), nu=Slot(signed=False, mean_of="squared gradient"))
+class ScaleByAdamState(NamedTuple):
+    """Moving averages of the gradient and of its square, before their bias corrections."""
+
+    count: Array
+    mu: Updates
+    nu: Updates
+
+
+@leafwise("update, mu, nu")
+def _adam(
+    g: Array,
+    mu: Array,
+    nu: Array,
+    *,
+    b1: Ema,
+    b2: Ema,
+    eps: Array,
+    eps_root: Array,
+    nesterov: bool,
+) -> tuple[Array, Array, Array]:
+    mu, nu = b1(mu, g), b2(nu, abs_sq(g))
+    direction = b1.look_ahead(mu, g) if nesterov else b1.debias(mu)
+    return divide(direction, sqrt(b2.debias(nu) + eps_root) + eps), mu, nu
+
+
+@recipe
+def scale_by_adam(
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    mu_dtype: Dtype = None,
+    *,
+    nesterov: bool = False,
+    nu_dtype: Dtype = None,
+) -> GradientTransformation:
+    """Return `m / (sqrt(v + eps_root) + eps)`, for bias-corrected averages of `g` and `|g|^2`.
+
+    Args:
+        b1: The decay of `m`.
+        b2: The decay of `v`.
+        eps: Added to the root.
+        eps_root: Added under the root.
+        mu_dtype: The dtype of `m`. By default, the parameter's.
+        nesterov: Use `m` as it would be one step later, as NAdam does.
+        nu_dtype: The dtype of `v`. By default, the parameter's, but bfloat16 is too coarse for it.
+
+    Reference:
+        Kingma and Ba, 2015, "Adam: a method for stochastic optimization".
+
+    Example:
+        >>> tx, g = gx.scale_by_adam(), jnp.array([-30.0, 0.02])
+        >>> tx.update(g, tx.init(g))[0].round(3)
+        Array([-1.,  1.], dtype=float32)
+    """
+
+    def init(params: Params) -> ScaleByAdamState:
+        mu = average(params, b1, mu_dtype, "mu_dtype")
+        return ScaleByAdamState(zero_count(), mu, average(params, b2, nu_dtype, "nu_dtype"))
+
+    def update(updates: Updates, state: ScaleByAdamState) -> tuple[Updates, ScaleByAdamState]:
+        count = safe_increment(state.count)
+        weights = {"b1": ema_of(b1, count), "b2": ema_of(b2, count)}
+        updates, mu, nu = _adam(
+            updates, state.mu, state.nu, **weights, eps=eps, eps_root=eps_root, nesterov=nesterov
+        )
+        return updates, ScaleByAdamState(count, mu, nu)
+
+    return GradientTransformation(init, update)

@@ -1,0 +1,80 @@
+"""Bound the size of updates."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from graftax._core import numerics
+from graftax._core.arguments import NonNegative
+from graftax._core.leafwise import leafwise
+from graftax._core.recipe import recipe
+from graftax._core.stateless import of_updates
+from graftax._core.types import GradientTransformation, Updates
+from graftax.transforms._scale import multiply
+
+
+@leafwise()
+def _clip(g: Array, *, limit: Array) -> Array:
+    if jnp.iscomplexobj(g):
+        return jnp.clip(g.real, -limit, limit) + 1j * jnp.clip(g.imag, -limit, limit)
+    return jnp.clip(g, -limit, limit)
+
+
+@recipe
+def clip(max_delta: NonNegative) -> GradientTransformation:
+    """Clip each element to `[-max_delta, max_delta]`; real and imaginary parts apart.
+
+    Example:
+        >>> gx.clip(1.0).update(jnp.array([-3.0, 0.5]), gx.EmptyState())[0]
+        Array([-1. ,  0.5], dtype=float32)
+    """
+    return of_updates(_clip, limit=max_delta)
+
+
+@leafwise("squares")
+def _squares(g: Array) -> Array:
+    return numerics.sum_sq(g)
+
+
+def global_norm(updates: Updates) -> Array:
+    """The L2 norm of all leaves together, computed and returned in float32 or wider.
+
+    Example:
+        >>> float(gx.global_norm({"a": jnp.array([3.0]), "b": jnp.array([4.0])}))
+        5.0
+    """
+    return numerics.sqrt(_squares.sum(updates))
+
+
+@recipe
+def clip_by_global_norm(max_norm: NonNegative) -> GradientTransformation:
+    """Shrink all updates by one factor, `min(1, max_norm / global_norm(updates))`.
+
+    Reference:
+        Pascanu et al., 2013, "On the difficulty of training recurrent neural networks".
+
+    Example:
+        >>> gx.clip_by_global_norm(2.5).update(jnp.array([3.0, 4.0]), gx.EmptyState())[0]
+        Array([1.5, 2. ], dtype=float32)
+    """
+
+    def shrink(updates: Updates) -> Updates:
+        # XLA fuses a plain product into the next link, so no clipped copy is ever stored.
+        return multiply(updates, factor=numerics.shrink_factor(global_norm(updates), max_norm))
+
+    return of_updates(shrink)
+
+
+@leafwise()
+def _clip_rms(g: Array, *, limit: Array) -> Array:
+    return g * numerics.shrink_factor(numerics.rms(g), limit)
+
+
+@recipe
+def clip_by_block_rms(threshold: NonNegative) -> GradientTransformation:
+    """Shrink each leaf so that its root mean square is at most `threshold`.
+
+    Example:
+        >>> gx.clip_by_block_rms(1.0).update(jnp.array([4.0, -4.0]), gx.EmptyState())[0]
+        Array([ 1., -1.], dtype=float32)
+    """
+    return of_updates(_clip_rms, limit=threshold)

@@ -1,0 +1,143 @@
+"""Adafactor's rescaling, with second moments stored by row and by column."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from graftax._core.arguments import Dtype, NonNegative, SizeOrZero, Step
+from graftax._core.fill import average, full, zero_count
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, mean, safe_increment, sqrt
+from graftax._core.recipe import recipe
+from graftax._core.slots import Axes, Count, Shape, Slot, SlotShapes, declare
+from graftax._core.types import GradientTransformation, Params, Updates
+
+_UNUSED = (1,)
+# The decay that the default schedule reaches after about 5,000 steps.
+_TYPICAL_DECAY = 0.999
+
+
+def _axis(shape: Shape, place: int) -> int:
+    """The largest axis for `place` 1 and the second largest for 2. In a tie, later is larger."""
+    return sorted(range(len(shape)), key=shape.__getitem__)[-place]
+
+
+def _axes(place: int, shapes: SlotShapes) -> Axes | None:
+    """The layout of `v` for `place` 0, and else of the means over that axis."""
+    rank = len(shapes.param)
+    if (rank > 1 and shapes.siblings.get("v") == _UNUSED) != (place > 0):
+        return None
+    return tuple(i for i in range(rank) if not place or i != _axis(shapes.param, place))
+
+
+def _slot(place: int) -> Slot:
+    return Slot(axes=functools.partial(_axes, place), signed=False, mean_of="squared gradient")
+
+
+@declare(count=Count(), v_row=_slot(1), v_col=_slot(2), v=_slot(0))
+class FactoredState(NamedTuple):
+    """Moving averages of the squared gradient. Those that a leaf does not use have shape `(1,)`.
+
+    Attributes:
+        count: The number of updates so far.
+        v_row: For a factored leaf, the mean over its largest axis.
+        v_col: For a factored leaf, the mean over its second largest axis.
+        v: For any other leaf, each element's own.
+    """
+
+    count: Array
+    v_row: Updates
+    v_col: Updates
+    v: Updates
+
+
+def _is_factored(shape: Shape, smallest: int | None) -> bool:
+    return smallest is not None and len(shape) > 1 and shape[_axis(shape, 2)] >= smallest
+
+
+def _shape(place: int, smallest: int | None, param: Shape) -> Shape:
+    if _is_factored(param, smallest) != (place > 0):
+        return _UNUSED
+    return tuple(n for i, n in enumerate(param) if not place or i != _axis(param, place))
+
+
+@leafwise("update, v_row, v_col, v", state=FactoredState)
+def _factored(
+    g: Array, v_row: Array, v_col: Array, v: Array, *, ema: Ema, eps: Array, smallest: int | None
+) -> tuple[Array, Array, Array, Array]:
+    squares = abs_sq(g) + eps
+    if not _is_factored(g.shape, smallest):
+        v = ema(v, squares)
+        return divide(g, sqrt(v)), v_row, v_col, v
+    first, second = _axis(g.shape, 1), _axis(g.shape, 2)
+    v_row, v_col = ema(v_row, mean(squares, first)), ema(v_col, mean(squares, second))
+    rows, columns = jnp.expand_dims(v_row, first), jnp.expand_dims(v_col, second)
+    rows = divide(rows, mean(rows, second, keepdims=True))
+    return g * _inverse_root(rows) * _inverse_root(columns), v_row, v_col, v
+
+
+def _inverse_root(x: Array) -> Array:
+    return divide(jnp.ones_like(x), sqrt(x))
+
+
+@jax.jit
+def _power_law(step: Array, exponent: Array) -> Array:
+    # Before `step_offset`, the average is of the latest gradient alone.
+    t = jnp.maximum(step, 0).astype(jnp.float32) + 1
+    return 1 - t ** -jnp.asarray(exponent, jnp.float32)
+
+
+@recipe
+def scale_by_factored_rms(
+    factored: bool = True,
+    decay_rate: NonNegative = 0.8,
+    step_offset: Step = 0,
+    min_dim_size_to_factor: SizeOrZero = 128,
+    epsilon: NonNegative = 1e-30,
+    decay_rate_fn: Callable[[Array, Any], Array] = _power_law,
+    *,
+    nu_dtype: Dtype = None,
+) -> GradientTransformation:
+    """Divide by the root of a second moment that is estimated from its row and column means.
+
+    An `n` by `m` matrix then needs `n + m` numbers of state, and not `n * m`.
+
+    Args:
+        factored: False keeps a full second moment for every leaf.
+        decay_rate: The `c` in the averages' decay at step `t`, `1 - t**-c`.
+        step_offset: Subtracted from the step, to restart that schedule when fine-tuning.
+        min_dim_size_to_factor: A leaf is factored if two of its axes are at least this long.
+        epsilon: Added to the squared gradient.
+        decay_rate_fn: Replaces the schedule. It gets the step, from 0, and `decay_rate`.
+        nu_dtype: The dtype of the second moments. By default, the parameter's.
+
+    Reference:
+        Shazeer and Stern, 2018, "Adafactor: adaptive learning rates with sublinear memory cost".
+
+    Example:
+        >>> state = gx.scale_by_factored_rms().init(jnp.ones((256, 1024)))
+        >>> state.v_row.shape, state.v_col.shape
+        ((256,), (1024,))
+    """
+    smallest = int(min_dim_size_to_factor) if factored else None
+    rows, columns, whole = (functools.partial(_shape, place, smallest) for place in (1, 2, 0))
+
+    def init(params: Params) -> FactoredState:
+        return FactoredState(
+            zero_count(),
+            full(params, 0, nu_dtype, rows),
+            full(params, 0, nu_dtype, columns),
+            average(params, _TYPICAL_DECAY, nu_dtype, "nu_dtype", shape=whole),
+        )
+
+    def update(updates: Updates, state: FactoredState) -> tuple[Updates, FactoredState]:
+        step = state.count - jnp.asarray(step_offset, state.count.dtype)
+        ema = ema_of(decay_rate_fn(step, decay_rate))
+        updates, *slots = _factored(updates, *state[1:], ema=ema, eps=epsilon, smallest=smallest)
+        return updates, FactoredState(safe_increment(state.count), *slots)
+
+    return GradientTransformation(init, update)

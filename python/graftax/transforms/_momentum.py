@@ -1,0 +1,102 @@
+"""Running sums and averages of the updates."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from graftax._core.arguments import Decay, Dtype, Fraction, check
+from graftax._core.fill import average, zero_count
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import Ema, ema_of, safe_increment
+from graftax._core.recipe import recipe
+from graftax._core.slots import Count, Slot, declare
+from graftax._core.types import GradientTransformation, Params, Updates
+
+
+@declare(trace=Slot())
+class TraceState(NamedTuple):
+    """The decaying sum of past updates."""
+
+    trace: Params
+
+
+@leafwise("update, trace")
+def _trace(g: Array, trace: Array, *, decay: Array, nesterov: bool) -> tuple[Array, Array]:
+    trace = g + decay * trace
+    return g + decay * trace if nesterov else trace, trace
+
+
+@recipe
+def trace(
+    decay: Fraction, nesterov: bool = False, accumulator_dtype: Dtype = None
+) -> GradientTransformation:
+    """Heavy-ball momentum: `m = g + decay * m`.
+
+    Args:
+        decay: The share of the sum that is kept at each step.
+        nesterov: Return `g + decay * m` in place of `m`.
+        accumulator_dtype: The dtype of `m`. By default, the parameter's.
+
+    Reference:
+        Sutskever et al., 2013, "On the importance of initialization and momentum in deep learning".
+
+    Example:
+        >>> tx, g = gx.trace(0.5), jnp.ones(1)
+        >>> _, state = tx.update(g, tx.init(g))
+        >>> tx.update(g, state)[0]
+        Array([1.5], dtype=float32)
+    """
+
+    def init(params: Params) -> TraceState:
+        return TraceState(average(params, decay, accumulator_dtype, "accumulator_dtype"))
+
+    def update(updates: Updates, state: TraceState) -> tuple[Updates, TraceState]:
+        updates, total = _trace(updates, state.trace, decay=decay, nesterov=nesterov)
+        return updates, TraceState(total)
+
+    return GradientTransformation(init, update)
+
+
+@declare(count=Count(), ema=Slot())
+class EmaState(NamedTuple):
+    """The moving average of past updates, before its bias correction."""
+
+    count: Array
+    ema: Params
+
+
+@leafwise("update, ema")
+def _ema(g: Array, ema: Array, *, weights: Ema) -> tuple[Array, Array]:
+    ema = weights(ema, g)
+    return weights.debias(ema), ema
+
+
+@recipe
+def ema(
+    decay: Fraction, debias: bool = True, accumulator_dtype: Dtype = None
+) -> GradientTransformation:
+    """Return the moving average `m = decay * m + (1 - decay) * g`.
+
+    Args:
+        decay: The share of the average that is kept at each step.
+        debias: Return `m / (1 - decay**t)` at step `t`, as `m` starts from zero.
+        accumulator_dtype: The dtype of `m`. By default, the parameter's.
+
+    Example:
+        >>> tx, g = gx.ema(0.75, debias=False), jnp.ones(1)
+        >>> tx.update(g, tx.init(g))[0]
+        Array([0.25], dtype=float32)
+    """
+    if debias:
+        check(Decay, "ema", decay=decay)
+
+    def init(params: Params) -> EmaState:
+        slot = average(params, decay, accumulator_dtype, "accumulator_dtype")
+        return EmaState(zero_count(), slot)
+
+    def update(updates: Updates, state: EmaState) -> tuple[Updates, EmaState]:
+        count = safe_increment(state.count)
+        updates, mean = _ema(updates, state.ema, weights=ema_of(decay, count if debias else None))
+        return updates, EmaState(count, mean)
+
+    return GradientTransformation(init, update)

@@ -1,0 +1,146 @@
+"""RMSProp's rescaling, plain and centred."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, check
+from graftax._core.fill import average, full, zero_count
+from graftax._core.leafwise import leafwise
+from graftax._core.link import expect_state
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt
+from graftax._core.recipe import recipe
+from graftax._core.slots import Count, Slot, declare
+from graftax._core.types import GradientTransformation, OptState, Params, Updates
+
+_SQUARES = Slot(signed=False, mean_of="squared gradient")
+
+
+@declare(["initial_scale"], nu=_SQUARES)
+class ScaleByRmsState(NamedTuple):
+    """The moving average of the squared gradient."""
+
+    nu: Updates
+
+
+@declare(["initial_scale"], count=Count(), nu=_SQUARES)
+class ScaleByRmsWithCountState(NamedTuple):
+    """`ScaleByRmsState`, with the count for a bias correction."""
+
+    count: Array
+    nu: Updates
+
+
+@declare(["initial_scale"], mu=Slot(), nu=_SQUARES)
+class ScaleByRStdDevState(NamedTuple):
+    """Moving averages of the gradient and of its square."""
+
+    mu: Updates
+    nu: Updates
+
+
+@declare(["initial_scale"], count=Count(), mu=Slot(), nu=_SQUARES)
+class ScaleByRStdDevWithCountState(NamedTuple):
+    """`ScaleByRStdDevState`, with the count for a bias correction."""
+
+    count: Array
+    mu: Updates
+    nu: Updates
+
+
+@leafwise("update, mu, nu")
+def _rms(
+    g: Array, mu: Array | None, nu: Array, *, ema: Ema, eps: Array, eps_in_sqrt: bool
+) -> tuple[Array, Array | None, Array]:
+    nu = ema(nu, abs_sq(g))
+    variance = ema.debias(nu).real
+    if mu is not None:
+        mu = ema(mu, g)
+        # Rounding takes the difference below zero when the gradient is constant.
+        variance = jnp.maximum(variance - abs_sq(ema.debias(mu)).real, 0)
+    return divide(g, sqrt(variance + eps) if eps_in_sqrt else sqrt(variance) + eps), mu, nu
+
+
+def _rescale(
+    name: str, cls: Any, decay: Any, initial_scale: Any, dtype: Any, **options: Any
+) -> GradientTransformation:
+    centred, counted = "mu" in cls._fields, "count" in cls._fields
+    if counted:
+        check(Decay, name, decay=decay)
+
+    def state_of(**fields: Any) -> OptState:
+        return cls(*(fields[field] for field in cls._fields))
+
+    def init(params: Params) -> OptState:
+        nu = average(params, decay, dtype, "nu_dtype", initial_scale)
+        return state_of(count=zero_count(), mu=full(params, 0, dtype) if centred else None, nu=nu)
+
+    def update(updates: Updates, state: OptState) -> tuple[Updates, OptState]:
+        expect_state(name, state, cls)
+        count = safe_increment(state.count) if counted else None
+        mu = state.mu if centred else None
+        updates, mu, nu = _rms(updates, mu, state.nu, ema=ema_of(decay, count), **options)
+        return updates, state_of(count=count, mu=mu, nu=nu)
+
+    return GradientTransformation(init, update)
+
+
+@recipe
+def scale_by_rms(
+    decay: Fraction = 0.9,
+    eps: NonNegative = 1e-8,
+    initial_scale: NonNegative = 0.0,
+    eps_in_sqrt: bool = True,
+    bias_correction: bool = False,
+    *,
+    nu_dtype: Dtype = None,
+) -> GradientTransformation:
+    """Return `g / sqrt(v + eps)`, where `v` is a moving average of `|g|^2`.
+
+    Args:
+        decay: The decay of `v`.
+        eps: Keeps the divisor from zero.
+        initial_scale: The first value of `v`.
+        eps_in_sqrt: False divides by `sqrt(v) + eps`, as PyTorch does.
+        bias_correction: Divide `v` by `1 - decay**t` at step `t`.
+        nu_dtype: The dtype of `v`. By default, the parameter's.
+
+    Reference:
+        Tieleman and Hinton, 2012, "Neural networks for machine learning", lecture 6.5.
+
+    Example:
+        >>> tx, g = gx.scale_by_rms(decay=0.75), jnp.array([8.0])
+        >>> tx.update(g, tx.init(g))[0]
+        Array([2.], dtype=float32)
+    """
+    cls = ScaleByRmsWithCountState if bias_correction else ScaleByRmsState
+    options = {"eps": eps, "eps_in_sqrt": eps_in_sqrt}
+    return _rescale("scale_by_rms", cls, decay, initial_scale, nu_dtype, **options)
+
+
+@recipe
+def scale_by_stddev(
+    decay: Fraction = 0.9,
+    eps: NonNegative = 1e-8,
+    initial_scale: NonNegative = 0.0,
+    eps_in_sqrt: bool = True,
+    bias_correction: bool = False,
+    *,
+    nu_dtype: Dtype = None,
+) -> GradientTransformation:
+    """Like `scale_by_rms`, with the variance `v - |m|^2`, where `m` is a moving average of `g`.
+
+    `nu_dtype` is the dtype of both averages, because their difference needs both to be precise.
+
+    Reference:
+        Graves, 2013, "Generating sequences with recurrent neural networks".
+
+    Example:
+        >>> tx, g = gx.scale_by_stddev(decay=0.5), jnp.array([8.0])
+        >>> tx.update(g, tx.init(g))[0]
+        Array([2.], dtype=float32)
+    """
+    cls = ScaleByRStdDevWithCountState if bias_correction else ScaleByRStdDevState
+    options = {"eps": eps, "eps_in_sqrt": eps_in_sqrt}
+    return _rescale("scale_by_stddev", cls, decay, initial_scale, nu_dtype, **options)

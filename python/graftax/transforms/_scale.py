@@ -1,0 +1,87 @@
+"""Multiply updates by one number."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from graftax._core.arguments import Rate, Real
+from graftax._core.fill import zero_count
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import safe_increment
+from graftax._core.recipe import recipe
+from graftax._core.slots import Count, declare
+from graftax._core.stateless import identity, of_updates
+from graftax._core.types import GradientTransformation, Params, Schedule, Updates
+
+
+@declare(count=Count())
+class ScaleByScheduleState(NamedTuple):
+    """The step at which the next update reads its schedule."""
+
+    count: Array
+
+
+@leafwise()
+def multiply(g: Array, *, factor: Array, negate: bool = False) -> Array:
+    """Multiply every leaf by one factor."""
+    return (-factor if negate else factor) * g
+
+
+@recipe
+def scale(step_size: Real) -> GradientTransformation:
+    """Multiply updates by `step_size`.
+
+    Example:
+        >>> gx.scale(-0.5).update(jnp.ones(2), gx.EmptyState())[0]
+        Array([-0.5, -0.5], dtype=float32)
+    """
+    return of_updates(multiply, factor=step_size)
+
+
+def _scheduled(schedule: Schedule, *, negate: bool) -> GradientTransformation:
+    def init(params: Params) -> ScaleByScheduleState:
+        return ScaleByScheduleState(zero_count())
+
+    def update(updates: Updates, state: ScaleByScheduleState) -> tuple[Updates, ScaleByScheduleState]:
+        updates = multiply(updates, factor=schedule(state.count), negate=negate)
+        return updates, ScaleByScheduleState(safe_increment(state.count))
+
+    return GradientTransformation(init, update)
+
+
+@recipe
+def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
+    """Multiply updates by `step_size_fn(step)`. The first update is step 0.
+
+    Example:
+        >>> tx = gx.scale_by_schedule(lambda step: 2.0 + step)
+        >>> tx.update(jnp.ones(1), tx.init(jnp.ones(1)))[0]
+        Array([2.], dtype=float32)
+    """
+    if not callable(step_size_fn):
+        raise TypeError(
+            "scale_by_schedule: step_size_fn must be a function of the step. For a constant, use "
+            "gx.scale."
+        )
+    return _scheduled(step_size_fn, negate=False)
+
+
+@recipe
+def scale_by_learning_rate(
+    learning_rate: Rate | None = None, *, flip_sign: bool = True
+) -> GradientTransformation:
+    """Turn a direction of ascent into a step: multiply by `-learning_rate`.
+
+    Args:
+        learning_rate: A number or a schedule. With None, updates pass unchanged, sign included.
+        flip_sign: False multiplies by `+learning_rate`.
+
+    Example:
+        >>> gx.scale_by_learning_rate(0.25).update(jnp.ones(1), gx.EmptyState())[0]
+        Array([-0.25], dtype=float32)
+    """
+    if learning_rate is None:
+        return identity()
+    if callable(learning_rate):
+        return _scheduled(learning_rate, negate=flip_sign)
+    return of_updates(multiply, factor=learning_rate, negate=flip_sign)

@@ -1,0 +1,44 @@
+import os
+import pathlib
+
+import hypothesis
+import jax
+import pytest
+
+# The programs here are tiny, so nearly all the time goes into compiling them.
+jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_compilation_cache_dir", str(pathlib.Path(__file__).parents[1] / ".cache/jax"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_num_cpu_devices", 4)
+
+hypothesis.settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.register_profile(
+    "deep", hypothesis.settings.get_profile("quick"), derandomize=False, max_examples=1000
+)
+hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture
+def strict_promotion():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
+_tests_run = 0
+
+
+@pytest.fixture(autouse=True)
+def _bounded_compilation_caches():
+    """Each compiled program holds memory mappings, and a process may have only so many."""
+    global _tests_run
+    yield
+    _tests_run += 1
+    if _tests_run % 200 == 0:
+        jax.clear_caches()

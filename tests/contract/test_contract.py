@@ -1,0 +1,142 @@
+"""The contract of docs/contract.md, on every exported factory."""
+
+import dataclasses
+import inspect
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import graftax as gx
+from graftax._core.arguments import Rule, rule_of
+from graftax._core.components import components
+from graftax._core.fill import quietly
+from graftax._core.slots import declaration
+from graftax.testing._clauses import CLAUSES
+from support.catalog import cases, lookup, resolve
+from support.compare import assert_close, layout
+
+
+def each_case(test, where=lambda case: True):
+    chosen = [case for case in cases() if where(case) and test.__name__ not in case.exempt]
+    return pytest.mark.parametrize("case", chosen, ids=str)(test)
+
+
+def each_case_in_optax(test):
+    return each_case(test, lambda case: not case.own)
+
+
+def train(subject, dtype, steps=20):
+    return jax.jit(lambda params: subject.train(params, steps))(subject.params(dtype))
+
+
+@pytest.fixture(autouse=True)
+def _without_deprecations_in_optax():
+    warnings.simplefilter("ignore", DeprecationWarning)
+
+
+def exported_factories():
+    for prefix, module in [("", gx), ("contrib.", getattr(gx, "contrib", None))]:
+        for name in getattr(module, "__all__", ()):
+            returns = getattr(getattr(module, name), "__annotations__", {}).get("return")
+            if isinstance(returns, type) and issubclass(returns, gx.GradientTransformation):
+                yield prefix + name
+
+
+def test_every_factory_has_a_case():
+    covered = {lookup(gx, case.call.name) for case in cases()}
+    assert [name for name in exported_factories() if lookup(gx, name) not in covered] == []
+    assert len(set(map(str, cases()))) == len(cases())
+
+
+@pytest.mark.usefixtures("strict_promotion")
+@pytest.mark.parametrize(
+    ("case", "clause"),
+    [(case, c) for case in cases() for c in CLAUSES if c.__name__ not in case.exempt],
+    ids=lambda value: getattr(value, "__name__", None) or str(value),
+)
+def test_clause_holds(case, clause):
+    clause(case.subject())
+
+
+@each_case_in_optax
+def test_float32_numbers_are_optax_s(case):
+    assert_close(train(case.subject(), np.float32), train(case.subject(optax), np.float32), 1e-4)
+
+
+@each_case_in_optax
+def test_float64_numbers_are_optax_s(case):
+    with jax.enable_x64():
+        ours, theirs = (train(case.subject(lib), np.float64) for lib in (gx, optax))
+        assert_close(ours, theirs, 1e-9)
+
+
+@each_case_in_optax
+def test_state_layout_is_optax_s(case):
+    for dtype in jnp.float32, jnp.bfloat16:
+        with quietly():
+            subjects = case.subject(), case.subject(optax)
+            ours, theirs = (jax.eval_shape(s.tx.init, s.params(dtype)) for s in subjects)
+        assert layout(ours) == layout(theirs)
+
+
+@each_case
+def test_float16_parameters_get_float32_state(case):
+    subject = case.subject()
+    state = jax.eval_shape(subject.tx.init, subject.params(jnp.float16))
+    assert jnp.dtype(jnp.float16) not in {leaf.dtype for leaf in jax.tree.leaves(state)}
+
+
+@each_case
+def test_every_state_class_is_declared(case):
+    subject = case.subject()
+    found = components(jax.eval_shape(subject.tx.init, subject.params()))
+    assert [type(c.state) for c in found if declaration(type(c.state)) is None] == []
+
+
+@each_case
+def test_equal_arguments_give_one_trace(case):
+    first, second = case.subject().tx, case.subject().tx
+    assert (first, hash(first)) == (second, hash(second))
+    assert repr(first).startswith(lookup(gx, case.call.name).__name__ + "(")
+
+
+@each_case
+def test_arguments_that_cannot_work_are_refused_by_name(case):
+    factory = lookup(gx, case.call.name)
+    signature = inspect.signature(factory)
+    bad = list(case.bad.items())
+    for name, parameter in signature.parameters.items():
+        rule = rule_of(parameter.annotation)
+        if isinstance(rule, Rule):
+            bad += [(name, x) for x in (np.nan, -1, 0, 1, 1.5) if not rule.holds(np.float64(x))]
+        elif rule is None:
+            is_number = type(parameter.default) in (int, float) and name not in case.bad
+            assert not is_number, f"annotate {name} with what it may be"
+    for name, value in bad:
+        given = signature.bind(*resolve(gx, case.call.args), **resolve(gx, case.call.kwargs))
+        given.arguments[name] = resolve(gx, value)
+        with pytest.raises(ValueError, match=name):
+            factory(*given.args, **given.kwargs)
+
+
+@each_case
+def test_injecting_changes_no_number(case):
+    plain, injected = case.subject(), case.subject(wrap=gx.inject_hyperparams)
+    assert_close(train(injected, np.float32)[0], train(plain, np.float32)[0], 1e-4)
+    with quietly():
+        # One step of bfloat16 is 2**-8, and a last-digit difference in float32 can tip it.
+        ours, theirs = (train(subject, jnp.bfloat16, steps=3)[2] for subject in (injected, plain))
+    assert_close(ours, theirs, 2**-7)
+
+
+@each_case_in_optax
+def test_optax_s_state_trains_on_with_the_same_numbers(case):
+    ours, theirs = case.subject(), case.subject(optax)
+    params, state, _ = train(theirs, np.float32)
+    mixed = dataclasses.replace(ours, prepare=theirs.prepare)
+    got, want = (jax.jit(s.update)(params, state) for s in (mixed, theirs))
+    assert_close(got, want, 1e-4)
