@@ -34,6 +34,10 @@ def as_replacement(value: Any, old: Any, path: str) -> Any:
         )
     if isinstance(old, np.ndarray | np.generic) and not _is_traced(fill):
         return np.full_like(old, fill) if isinstance(old, np.ndarray) else fill[()]
+    return _filled(old, fill)
+
+
+def _filled(old: Any, fill: Any) -> jax.Array:
     if isinstance(old, jax.ShapeDtypeStruct):
         # Only a Python number makes a weakly typed array.
         zero = np.zeros((), old.dtype)
@@ -44,7 +48,7 @@ def as_replacement(value: Any, old: Any, path: str) -> Any:
         new = jnp.full_like(old, fill)
         pinned = isinstance(old, jax.Array) and not _is_traced(old) and old.committed
     if pinned and not _is_traced(new) and not (new.committed and new.sharding == old.sharding):
-        return jax.device_put(new, old.sharding)
+        new = jax.device_put(new, old.sharding)
     return new
 
 

@@ -46,21 +46,29 @@ pub struct Classes {
 }
 
 impl Classes {
+    /// The class of `node`, if its type was met before. Runs no Python code.
     #[inline]
-    pub fn of(&mut self, node: &Object<'_>) -> PyResult<ClassId> {
-        let address = node.get_type_ptr() as usize;
-        match self.few.iter().position(|&known| known == address) {
-            Some(id) => Ok(id),
-            None => self.of_other(node, address),
-        }
+    pub fn known(&self, node: &Object<'_>) -> Option<&Class> {
+        self.known_id(node).map(|id| &self.all[id])
     }
 
-    fn of_other(&mut self, node: &Object<'_>, address: usize) -> PyResult<ClassId> {
-        if let Some(&id) = self.others.get(&address) {
-            return Ok(id);
-        }
+    #[inline]
+    pub fn of(&mut self, node: &Object<'_>) -> PyResult<ClassId> {
+        self.known_id(node).map_or_else(|| self.add(node), Ok)
+    }
+
+    #[inline]
+    fn known_id(&self, node: &Object<'_>) -> Option<ClassId> {
+        let address = node.get_type_ptr() as usize;
+        let position = self.few.iter().rposition(|&known| known == address);
+        position.or_else(|| self.others.get(&address).copied())
+    }
+
+    fn add(&mut self, node: &Object<'_>) -> PyResult<ClassId> {
+        let class = classify(node)?;
+        let address = class.object.as_ptr() as usize;
         let id = self.all.len();
-        self.all.push(classify(node)?);
+        self.all.push(class);
         if id < FEW {
             self.few.push(address);
         } else {

@@ -10,12 +10,14 @@ mod functions;
 mod jax;
 mod ledger;
 mod rebuild;
+mod skim;
 mod structure;
 mod walk;
 
 use pyo3::prelude::*;
 
-#[pymodule]
+// `skim` counts on the GIL.
+#[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
     use crate::functions::{leaves_with_keys, nearest_paths, owners};

@@ -10,6 +10,7 @@ use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use crate::arguments::key_text;
 use crate::classes::{Class, Classes, Kind};
 use crate::jax::{self, Object};
+use crate::skim::{SKIM_DEPTH, Skim};
 
 /// A tree's structure, with the Python objects that are needed to follow it. It holds no leaf.
 pub struct Layout {
@@ -52,6 +53,7 @@ struct Walk<'a, 'py> {
     frames: Vec<Frame<'py>>,
     pending: Vec<Child<'py>>,
     seen: usize,
+    skimmed: usize,
 }
 
 /// Records `tree`, and hands each recorded leaf to `on_leaf`, in flatten order.
@@ -72,6 +74,7 @@ pub fn walk<'py>(
         frames: Vec::new(),
         pending: Vec::new(),
         seen: 0,
+        skimmed: 0,
     };
     walk.pending.push(Child {
         key: None,
@@ -187,7 +190,7 @@ impl<'py> Walk<'_, 'py> {
             )));
         }
         if let Some(names) = self.only {
-            self.drop_unwanted_leaves(class, base, names)?;
+            self.drop_unwanted(class, base, names)?;
         }
         if kind == Kind::Dict {
             sort_by_key(node.py(), &mut self.pending[base..])?;
@@ -196,23 +199,28 @@ impl<'py> Walk<'_, 'py> {
         Ok(())
     }
 
-    /// Most of a state is leaves of no interest. Dropping them here spares sorting and visiting.
-    fn drop_unwanted_leaves(
-        &mut self,
-        parent: ClassId,
-        base: usize,
-        names: &[String],
-    ) -> PyResult<()> {
+    /// Drops the children that cannot lead to one of `names`, which spares sorting and visiting.
+    fn drop_unwanted(&mut self, parent: ClassId, base: usize, names: &[String]) -> PyResult<()> {
         let positional = matches!(self.classes.all[parent].kind, Kind::List | Kind::Tuple);
+        let depth = SKIM_DEPTH.min(MAX_DEPTH - self.frames.len() - 1);
         let mut kept = base;
         for i in base..self.pending.len() {
             let child = &self.pending[i];
-            let class = self.classes.of(&child.value)?;
-            let keep = self.classes.all[class].kind != Kind::Leaf
-                || !positional && {
-                    let (key, _) = name(&self.classes.all[parent], child)?;
-                    names.iter().any(|name| *name == key)
+            let keep = !positional && {
+                let (key, _) = name(&self.classes.all[parent], child)?;
+                names.iter().any(|name| *name == key)
+            } || {
+                self.classes.of(&child.value)?;
+                let budget = MAX_NODES.saturating_sub(self.skimmed);
+                let mut skim = Skim {
+                    classes: &self.classes,
+                    names,
+                    budget,
                 };
+                let barren = skim.is_barren(&child.value, depth);
+                self.skimmed += budget - skim.budget;
+                !barren
+            };
             if keep {
                 self.pending.swap(kept, i);
                 kept += 1;
