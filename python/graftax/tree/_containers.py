@@ -62,7 +62,9 @@ def _edited(
     if jax.tree_util.is_tree_node(type(node)):
         if isinstance(node, MutableMapping | MutableSequence):
             # A shallow copy of a custom class could share its storage with the original.
-            clone: Any = copy.copy(node) if type(node) is dict else jax.tree.unflatten(*_level(node))
+            clone: Any = (
+                copy.copy(node) if type(node) is dict else jax.tree.unflatten(*_level(node))
+            )
             (on_items if isinstance(clone, MutableSequence) else on_entries)(clone)
             return clone
         if isinstance(node, Mapping):
