@@ -6,6 +6,7 @@ import numpy as np
 import optax
 
 import graftax as gx
+from graftax import tree, tree_utils
 from harness import Row, duration, interleave, median_ratio, speedup
 
 
@@ -35,14 +36,14 @@ def against_optax():
     yield speedup(
         "`tree_get`, 10,000 leaves",
         optax=lambda: optax.tree_utils.tree_get(theirs, "learning_rate"),
-        graftax=lambda: gx.tree_utils.tree_get(ours, "learning_rate"),
+        graftax=lambda: tree_utils.tree_get(ours, "learning_rate"),
         at_least=100,
         calls=5,
     )
     yield speedup(
         "`tree_set`, 10,000 leaves",
         optax=lambda: optax.tree_utils.tree_set(theirs, learning_rate=0.1),
-        graftax=lambda: gx.tree_utils.tree_set(ours, learning_rate=0.1),
+        graftax=lambda: tree_utils.tree_set(ours, learning_rate=0.1),
         at_least=150,
         calls=5,
     )
@@ -50,7 +51,7 @@ def against_optax():
 
 def indexed_calls(leaves):
     state = state_of(gx, leaves)
-    index = gx.tree.PathIndex(state)
+    index = tree.PathIndex(state)
     return {
         "get": lambda: index.get(state, "learning_rate"),
         "set": lambda: index.set(state, learning_rate=0.1),
