@@ -7,9 +7,15 @@ import pytest
 
 # The programs here are tiny, so nearly all the time goes into compiling them.
 jax.config.update("jax_disable_most_optimizations", True)
-jax.config.update("jax_compilation_cache_dir", str(pathlib.Path(__file__).parents[1] / ".cache/jax"))
+jax.config.update(
+    "jax_compilation_cache_dir", str(pathlib.Path(__file__).parents[1] / ".cache/jax")
+)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_num_cpu_devices", 4)
+if jax.__version__.startswith("0.10."):
+    # This halves the time again. Later versions of XLA abort on the first flag.
+    _FLAGS = " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + _FLAGS
 
 hypothesis.settings.register_profile(
     "quick",

@@ -1,6 +1,6 @@
 """Gradient transformations for JAX whose state can be read, edited and carried over."""
 
-from graftax import schedules, slots
+from graftax import schedules, slots, surgery, tree, tree_utils
 from graftax._core.apply import apply_updates
 from graftax._core.errors import PrecisionWarning
 from graftax._core.masks import MaskedState
@@ -20,6 +20,7 @@ from graftax._core.types import (
     init_empty_state,
 )
 from graftax.combinators._chain import chain, named_chain
+from graftax.combinators._hyperparams import hyperparams, set_hyperparams
 from graftax.combinators._inject import (
     InjectHyperparamsState,
     InjectStatefulHyperparamsState,
@@ -28,6 +29,7 @@ from graftax.combinators._inject import (
 )
 from graftax.combinators._parallel import ParallelState, parallel
 from graftax.combinators._partition import PartitionState, masked, partition
+from graftax.combinators._step import set_step_count, step_count
 from graftax.optimizers._adam import adam, adamw, nadam, nadamw
 from graftax.optimizers._rmsprop import adafactor, rmsprop
 from graftax.optimizers._sgd import lars, noisy_sgd, sgd
@@ -47,6 +49,7 @@ from graftax.schedules import (
     warmup_cosine_decay_schedule,
     warmup_exponential_decay_schedule,
 )
+from graftax.surgery import migrate, plan_migration
 from graftax.transforms._adam import ScaleByAdamState, scale_by_adam
 from graftax.transforms._clip import clip, clip_by_block_rms, clip_by_global_norm, global_norm
 from graftax.transforms._decay import add_decayed_weights
@@ -113,6 +116,7 @@ __all__ = [
     "ema",
     "exponential_decay",
     "global_norm",
+    "hyperparams",
     "identity",
     "init_empty_state",
     "inject_hyperparams",
@@ -121,6 +125,7 @@ __all__ = [
     "linear_onecycle_schedule",
     "linear_schedule",
     "masked",
+    "migrate",
     "nadam",
     "nadamw",
     "named_chain",
@@ -129,6 +134,7 @@ __all__ = [
     "partition",
     "piecewise_constant_schedule",
     "piecewise_interpolate_schedule",
+    "plan_migration",
     "polynomial_schedule",
     "rmsprop",
     "safe_increment",
@@ -143,11 +149,17 @@ __all__ = [
     "scale_by_stddev",
     "scale_by_trust_ratio",
     "schedules",
+    "set_hyperparams",
+    "set_step_count",
     "set_to_zero",
     "sgd",
     "sgdr_schedule",
     "slots",
+    "step_count",
+    "surgery",
     "trace",
+    "tree",
+    "tree_utils",
     "warmup_constant_schedule",
     "warmup_cosine_decay_schedule",
     "warmup_exponential_decay_schedule",

@@ -1,4 +1,4 @@
-"""The table of factories that the contract is tested on. Each tests/contract/cases_*.py adds rows."""
+"""The factories that the contract is tested on. Each tests/contract/cases_*.py adds rows."""
 
 import dataclasses
 import functools

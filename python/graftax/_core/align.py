@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import PyTreeDef
 
 from graftax._core.errors import first_few
 from graftax._core.types import MaskedNode, PyTree
@@ -28,17 +27,17 @@ class Columns:
     def __init__(self, name: str, reference: PyTree) -> None:
         self.name = name
         self.leaves: list[Any]
-        self.structure: PyTreeDef
+        self.structure: Any
         self.leaves, self.structure = jax.tree.flatten(reference, is_leaf=_is_none)
 
     def of(self, name: str, tree: PyTree) -> list[Any]:
         """What `tree` holds at each leaf of the reference."""
         with contextlib.suppress(ValueError, TypeError):
-            return self.structure.flatten_up_to(tree)
+            return list(self.structure.flatten_up_to(tree))
         try:
             # A state that optax made has optax's class for the same holes.
             own = jax.tree.map(lambda x: MaskedNode() if _is_hole(x) else x, tree, is_leaf=_is_hole)
-            return self.structure.flatten_up_to(own)
+            return list(self.structure.flatten_up_to(own))
         except (ValueError, TypeError):
             # JAX's message prints whole subtrees.
             raise ValueError(self._structure_message(name, tree)) from None
@@ -89,6 +88,11 @@ class Columns:
         )
 
 
+def structure_of(tree: PyTree) -> Any:
+    """A tree's `PyTreeDef`, whose own annotation type checkers cannot read."""
+    return jax.tree.structure(tree)
+
+
 def leaf_paths(tree: PyTree) -> list[str]:
     """The path of each leaf, in flatten order."""
     return ["/".join(keys) for keys in leaves_with_keys(tree)[0]]
@@ -108,7 +112,7 @@ def _is_hole(node: Any) -> bool:
     return type(node).__name__ == MaskedNode.__name__
 
 
-def _node_type(structure: PyTreeDef) -> str:
+def _node_type(structure: Any) -> str:
     data = structure.node_data()
     return "leaf" if data is None else data[0].__name__
 

@@ -36,11 +36,11 @@ def fresh_key(factory: str, key: Any, seed: int | None = None) -> Callable[[], j
         raise ValueError(f"{factory}: key and seed are two names for one argument. Pass only key.")
     key = next(given for given in (key, seed, 0) if given is not None)
     dtype, shape = getattr(key, "dtype", type(key)), np.shape(key)
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
         return lambda: jnp.copy(key)
     if dtype == np.uint32 and len(shape) == 1:
         return lambda: jax.random.wrap_key_data(jnp.array(key))
-    if jax.dtypes.issubdtype(dtype, np.integer) and shape == ():
+    if jnp.issubdtype(dtype, np.integer) and shape == ():
         return lambda: jax.random.key(key)
     raise ValueError(f"{factory}: key must be one PRNG key or an integer, but got {brief(key)}.")
 

@@ -74,7 +74,7 @@ class Kernel:
 
         traced = {name: value for name, value in shared.items() if _is_number(value)}
         numbers = jax.tree.map(jnp.asarray, tuple(traced.values()))
-        fixed = tuple((n, type(v), v) for n, v in shared.items() if n not in traced)
+        fixed: Any = tuple((n, type(v), v) for n, v in shared.items() if n not in traced)
         jitted = self._jitted(tuple(traced), fixed, tuple(tree is None for tree in trees))
 
         def run(index: int, row: tuple[Any, ...], totals: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from graftax._core.align import Columns
+from graftax._core.align import Columns, structure_of
 from graftax._core.errors import first_few
 from graftax._core.link import Member
 from graftax._core.slots import Inner, declare
@@ -106,11 +106,9 @@ class Marked:
     ) -> tuple[list[Any], MaskedState]:
         """Run `inner` on the flagged pieces. Return all pieces, with the others as they came."""
         if mask_extra_args:
-            whole = jax.tree.structure(self.tree(self.pieces))
+            whole = structure_of(self.tree(self.pieces))
             extra_args = {
-                key: self._hide(self.cut(key, arg), flags)
-                if jax.tree.structure(arg) == whole
-                else arg
+                key: self._hide(self.cut(key, arg), flags) if structure_of(arg) == whole else arg
                 for key, arg in extra_args.items()
             }
         if params is not None:

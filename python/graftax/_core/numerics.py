@@ -1,6 +1,7 @@
 """Dtype rules, and arithmetic whose values and gradients stay finite at zero."""
 
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -48,6 +49,11 @@ def common_dtype(arrays: Iterable[Any]) -> np.dtype[Any]:
     if any(t.dtype.kind == "c" for t in types):
         dtypes.add(np.dtype(np.complex64))
     return np.dtype(dtypes.pop()) if len(dtypes) == 1 else wide_dtype(*dtypes)
+
+
+def byte_size(shape: Iterable[int], dtype: Any) -> int:
+    """The memory that an array takes."""
+    return int(math.prod(shape) * dtype.itemsize)
 
 
 def widen(x: ArrayLike) -> Array:
@@ -186,7 +192,8 @@ def ema_of(decay: Any, count: ArrayLike | None = None) -> Ema:
     """
     if not isinstance(decay, int | float):
         decay = widen(decay)
-    return _ema(decay * 1.0, 1.0 - decay, count)
+    ema: Ema = _ema(decay * 1.0, 1.0 - decay, count)
+    return ema
 
 
 @jax.jit

@@ -5,7 +5,7 @@ Lookup, shape checks and surgery all read this one declaration.
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[int | None, ...]
@@ -53,15 +53,28 @@ class Slot:
         copies_params: The values are weights, starting as a copy of the parameters.
         mean_of: Names a per-element quantity that the slot holds, averaged over the parameter
             axes that it lacks. Slots with the same name can be computed from one another.
-        history: The values of all parameters only make sense together, so none survives a
-            change of any parameter.
+        debiased_by: Names the decay `b` if the slot holds `1 - b**count` times that quantity.
+        summary: How any other slot condenses the parameter axes that it lacks. Without it, the
+            slot cannot follow `Stack` or `Unstack` along such an axis. With "max" or "min", the
+            slot may keep several arrays for one parameter, each a bound on the same quantity.
+        history: The values of all parameters only make sense together, so the whole state starts
+            again when any parameter changes.
+        learned: False if training loses nothing without it.
+        window: Names the field that counts how many gradients the slot has gathered. At zero, the
+            slot holds nothing.
+        births: The values are the counts at which entries were added.
     """
 
     axes: Layout = elementwise
     signed: bool = True
     copies_params: bool = False
     mean_of: str | None = None
+    debiased_by: str | None = None
+    summary: Literal["sum", "max", "min"] | None = None
     history: bool = False
+    learned: bool = True
+    window: str | None = None
+    births: bool = False
 
     def fits(self, shapes: SlotShapes) -> bool:
         """Whether an array has a shape that this slot can have for that parameter."""
@@ -81,9 +94,11 @@ class Count:
 
     Attributes:
         start: Its value before the first update.
+        restarts: The first update fills the slots, so the count starts again when they all do.
     """
 
     start: int = 0
+    restarts: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -185,6 +200,11 @@ def declaration(cls: type) -> Declaration | None:
     if found is None and _package(cls) == "optax":
         return _BY_OPTAX_NAME.get((cls.__name__, frozenset(field_names(cls) or ())))
     return found
+
+
+def declarations() -> list[Declaration]:
+    """Every declaration so far."""
+    return list(_BY_CLASS.values())
 
 
 def _package(cls: type) -> str:

@@ -11,6 +11,8 @@ PyTree: TypeAlias = Any
 Params: TypeAlias = Any
 Updates: TypeAlias = Any
 OptState: TypeAlias = Any
+# An int32 scalar. Type checkers refuse any precise type for a NamedTuple field called `count`.
+Counter: TypeAlias = Any
 Schedule: TypeAlias = Callable[[ArrayLike], ArrayLike]
 ScalarOrSchedule: TypeAlias = ArrayLike | Schedule
 # A tree of bools, which may be a prefix of the parameters, or a function that makes one from them.

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 # Larger arrays are compared by identity, so that hashing never copies much to the host.
@@ -33,11 +34,12 @@ def _leaf_fingerprint(leaf: Any) -> Hashable:
     if isinstance(leaf, np.ndarray | np.generic | jax.Array):
         if isinstance(leaf, jax.core.Tracer) or leaf.size > _LARGEST_COMPARED_ARRAY:
             return "object", id(leaf)
-        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        data = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+        array: Any = leaf
+        is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        data = np.asarray(jax.random.key_data(array) if is_key else leaf)
         return str(leaf.dtype), leaf.shape, data.tobytes()
     if is_dtype(leaf):
-        return np.dtype(leaf).name
+        return str(np.dtype(leaf))
     if isinstance(leaf, functools.partial):
         return fingerprint((leaf.func, leaf.args, leaf.keywords))
     try:
@@ -57,7 +59,7 @@ def is_dtype(value: Any) -> bool:
 class _Brief(reprlib.Repr):
     def repr_instance(self, x: Any, level: int) -> str:
         if is_dtype(x):
-            return np.dtype(x).name
+            return str(np.dtype(x))
         if isinstance(x, jax.Array | np.ndarray):
             if x.ndim or isinstance(x, jax.core.Tracer) or not np.issubdtype(_kind(x), np.number):
                 return f"{x.dtype}{list(x.shape)}"

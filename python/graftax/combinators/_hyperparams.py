@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -13,15 +14,17 @@ from graftax import tree
 from graftax._core.components import Keys, Route, children, components, counters
 from graftax._core.errors import did_you_mean
 from graftax._core.link import wrong_state
-from graftax._core.numerics import widen
+from graftax._core.numerics import cast_like, widen
 from graftax._core.recipe import Recipe, injectable_rules, recipe_of
 from graftax._core.settable import check_settable
 from graftax._core.slots import Hyperparams, Inner, declaration
 from graftax._core.types import GradientTransformation, OptState
+from graftax._core.values import brief
 from graftax.combinators._chain import chain, named_chain
 from graftax.combinators._inject import injected
 from graftax.combinators._parallel import parallel
 from graftax.combinators._partition import partition
+from graftax.tree._scalars import as_replacement
 
 
 class Setting(NamedTuple):
@@ -108,7 +111,9 @@ def _qualified(found: Sequence[Setting]) -> list[str]:
         if len(group) == 1:
             continue
         routes = [found[i].route for i in group]
-        labels = [tuple(step for step in route if isinstance(step, str)) for route in routes]
+        labels: list[Route] = [
+            tuple(step for step in route if isinstance(step, str)) for route in routes
+        ]
         for i, route, label in zip(group, routes, labels, strict=True):
             # A bare name would stand for the whole group in `set_hyperparams`.
             options = (label, labels), (route, routes)
@@ -169,5 +174,19 @@ def set_hyperparams(state: OptState, /, **values: ArrayLike) -> OptState:
         for setting in matches:
             path = (*setting.keys, str(setting.field), setting.name)
             check_settable(setting.state, setting.name, "/".join(path))
-            changes[path] = tree.set({"v": setting.value}, v=values[asked])["v"]
+            changes[path] = _like(values[asked], tree.at(state, path), "/".join(path))
     return tree.replace(state, changes)
+
+
+def _like(value: Any, old: Any, path: str) -> Any:
+    """`value` in a buffer of its own, with the type and sharding of `old`."""
+    if callable(value) or value is None or isinstance(value, str):
+        raise TypeError(
+            f"Cannot set {path!r} to {brief(value)}: give a number. For a schedule, build the "
+            "optimizer with it, and carry the state over with gx.migrate."
+        )
+    if np.shape(value) not in ((), np.shape(old)):
+        raise ValueError(f"{path!r} has shape {np.shape(old)}, but got shape {np.shape(value)}.")
+    if not (isinstance(value, Array) or np.ndim(value)):
+        return as_replacement(value, old, path)
+    return jnp.zeros_like(old) + cast_like(jnp.asarray(value), old)

@@ -18,6 +18,7 @@ from graftax._core.numerics import cast_like, real_dtype, safe_increment, wide_d
 from graftax._core.recipe import recipe, show_arguments
 from graftax._core.slots import Count, Hyperparams, Inner, ScheduleStates, declare
 from graftax._core.types import (
+    Counter,
     GradientTransformation,
     GradientTransformationExtraArgs,
     OptState,
@@ -38,7 +39,7 @@ from graftax.combinators._injectable import FactoryCall
 class InjectStatefulHyperparamsState(NamedTuple):
     """The state of `inject_hyperparams`. `hyperparams` has the values that the last update used."""
 
-    count: Array
+    count: Counter
     hyperparams: dict[str, Array]
     hyperparams_states: dict[str, Any]
     inner_state: OptState
@@ -48,7 +49,7 @@ class InjectStatefulHyperparamsState(NamedTuple):
 class InjectHyperparamsState(NamedTuple):
     """The layout that older versions of optax saved. `gx.migrate` carries it over."""
 
-    count: Array
+    count: Counter
     hyperparams: dict[str, Array]
     inner_state: OptState
 
@@ -57,7 +58,7 @@ class InjectHyperparamsState(NamedTuple):
 class WrappedScheduleState(NamedTuple):
     """How far an injected schedule has come."""
 
-    count: Array
+    count: Counter
 
 
 @runtime_checkable
@@ -174,7 +175,10 @@ def injected(
         values = call.injectable(first_values(), params)
         return InjectStatefulHyperparamsState(
             zero_count(),
-            {n: jnp.array(v, jnp.int32 if n in call.whole else floating) for n, v in values.items()},
+            {
+                n: jnp.array(v, jnp.int32 if n in call.whole else floating)
+                for n, v in values.items()
+            },
             {name: s.init() for name, s in schedules.items() if name in values},
             call.build(values).init(params),
         )

@@ -16,7 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from graftax._core.align import structure_of
 from graftax._core.fill import quietly, zero_count
+from graftax._core.jaxprs import needed_by
 from graftax._core.link import Member, member
 from graftax._core.numerics import weaken, wide_dtype
 from graftax._core.recipe import injectable_rules
@@ -124,7 +126,7 @@ class FactoryCall:
             declared.update(init_only_names(state))
             extra_args = {"value": jnp.ones(()), "grad": params}
             result = self.build(values | numbers).update(params, state, params, extra_args)
-            if jax.tree.structure(result[1]) != jax.tree.structure(state):
+            if structure_of(result[1]) != structure_of(state):
                 raise TypeError("A traced value changes the state's structure.")
             return result
 
@@ -141,10 +143,7 @@ def _unused(function: Callable[..., Any], numbers: _Values, params: Params) -> s
     """The names in `numbers` that `function(numbers, params)` does not depend on."""
     shapes = {n: jax.ShapeDtypeStruct(np.shape(v), wide_dtype()) for n, v in numbers.items()}
     jaxpr = jax.make_jaxpr(function)(shapes, params).jaxpr
-    live = set(map(id, jaxpr.outvars))
-    for equation in reversed(jaxpr.eqns):
-        if equation.effects or not live.isdisjoint(map(id, equation.outvars)):
-            live.update(map(id, equation.invars))
+    _, live = needed_by(jaxpr, jaxpr.outvars)
     inputs = zip(sorted(numbers), jaxpr.invars, strict=False)
     return {name for name, variable in inputs if id(variable) not in live}
 

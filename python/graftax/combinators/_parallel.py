@@ -83,7 +83,9 @@ def parallel(
                 flags = marked.flags()
                 pieces, new = marked.update(tx, flags, old, params, extra_args)
                 pairs = zip(pieces, flags, strict=True)
-                result = marked.tree([p if f else jax.tree.map(lambda _: None, p) for p, f in pairs])
+                result = marked.tree(
+                    [p if f else jax.tree.map(lambda _: None, p) for p, f in pairs]
+                )
             columns.append(grads.of(f"the result of member {i}", result))
             states.append(new)
         merged = []

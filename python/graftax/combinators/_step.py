@@ -12,6 +12,7 @@ from graftax._core.arguments import SizeOrZero, check
 from graftax._core.components import Keys, counters
 from graftax._core.slots import Count
 from graftax._core.types import OptState
+from graftax.tree._scalars import as_replacement
 
 
 def _counters(state: OptState) -> list[tuple[Keys, Any, Count]]:
@@ -47,6 +48,7 @@ def set_step_count(state: OptState, n: ArrayLike) -> OptState:
     if not isinstance(n, jax.core.Tracer):
         check(SizeOrZero, "set_step_count", n=n)
     changes = {
-        path: tree.set({"v": old}, v=n + kind.start)["v"] for path, old, kind in _counters(state)
+        path: as_replacement(n + kind.start, tree.at(state, path), "/".join(path))
+        for path, _, kind in _counters(state)
     }
     return tree.replace(state, changes)

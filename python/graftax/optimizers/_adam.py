@@ -90,7 +90,9 @@ def nadam(
         >>> round(float(tx.update(g, tx.init(g))[0][0]), 2)
         -1.33
     """
-    return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, nu_dtype=nu_dtype)
+    return adam(
+        learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, nu_dtype=nu_dtype
+    )
 
 
 @recipe

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from graftax._core.align import leaf_paths
+from graftax._core.align import leaf_paths, structure_of
 from graftax._core.apply import apply_updates
 from graftax._core.errors import first_few
 from graftax._core.fill import quietly
@@ -97,7 +97,7 @@ def keeps_the_state_types(subject: Subject) -> None:
                 old, new = _types(before), _types(after)
             given = f"{np.dtype(weights)} parameters and {np.dtype(grads)} gradients"
             _require(
-                jax.tree.structure(before) == jax.tree.structure(after),
+                structure_of(before) == structure_of(after),
                 f"with {given}, update changes the state's structure",
             )
             drift = [f"{p} from {old[p]} to {new[p]}" for p in old if old[p] != new[p]]
@@ -140,11 +140,13 @@ def refuses_misfits(subject: Subject) -> None:
         grads, _ = subject.feed(bowl, thin)
         return subject.tx.update(grads, state, params, **subject.feed(bowl, params)[1])
 
-    _require_refusal("a (1, 4) gradient for a (3, 4) parameter", thin_gradient, state, "(3, 4)")
+    _require_refusal("a (1, 4) gradient for a (3, 4) parameter", thin_gradient, state, "(1, 4)")
     changed = [path for path, _ in _types(state).items() - _types(thin_state).items()]
     if any("kernel" in path for path in changed):
         update = functools.partial(subject.update, params)
-        _require_refusal("the state of a (1, 4) parameter for a (3, 4) one", update, thin_state, "")
+        _require_refusal(
+            "the state of a (1, 4) parameter for a (3, 4) one", update, thin_state, "(3, 4)"
+        )
 
 
 def _require_refusal(what: str, update: Callable[..., Any], state: PyTree, shape: str) -> None:

@@ -10,14 +10,16 @@ from graftax._core.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt
 from graftax._core.recipe import recipe
 from graftax._core.slots import Count, Slot, declare
-from graftax._core.types import GradientTransformation, Params, Updates
+from graftax._core.types import Counter, GradientTransformation, Params, Updates
 
 
-@declare(count=Count(), mu=Slot(), nu=Slot(signed=False, mean_of="squared gradient"))
+@declare(
+    count=Count(), mu=Slot(), nu=Slot(signed=False, mean_of="squared gradient", debiased_by="b2")
+)
 class ScaleByAdamState(NamedTuple):
     """Moving averages of the gradient and of its square, before their bias corrections."""
 
-    count: Array
+    count: Counter
     mu: Updates
     nu: Updates
 

@@ -42,7 +42,8 @@ def global_norm(updates: Updates) -> Array:
         >>> float(gx.global_norm({"a": jnp.array([3.0]), "b": jnp.array([4.0])}))
         5.0
     """
-    return numerics.sqrt(_squares.sum(updates))
+    result: Array = numerics.sqrt(_squares.sum(updates))
+    return result
 
 
 @recipe

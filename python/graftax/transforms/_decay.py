@@ -13,14 +13,14 @@ from graftax._core.numerics import safe_increment
 from graftax._core.recipe import recipe
 from graftax._core.slots import Count, declare
 from graftax._core.stateless import of_updates_and_params
-from graftax._core.types import GradientTransformation, MaskOrFn, Params, Schedule, Updates
+from graftax._core.types import Counter, GradientTransformation, MaskOrFn, Params, Schedule, Updates
 
 
 @declare(count=Count())
 class WeightDecaySchedule(NamedTuple):
     """The step at which the next update reads its schedule of weight decay."""
 
-    count: Array
+    count: Counter
 
 
 @leafwise()

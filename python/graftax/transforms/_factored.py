@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -14,7 +13,7 @@ from graftax._core.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, mean, safe_increment, sqrt
 from graftax._core.recipe import recipe
 from graftax._core.slots import Axes, Count, Shape, Slot, SlotShapes, declare
-from graftax._core.types import GradientTransformation, Params, Updates
+from graftax._core.types import Counter, GradientTransformation, Params, Updates
 
 _UNUSED = (1,)
 # The decay that the default schedule reaches after about 5,000 steps.
@@ -49,7 +48,7 @@ class FactoredState(NamedTuple):
         v: For any other leaf, each element's own.
     """
 
-    count: Array
+    count: Counter
     v_row: Updates
     v_col: Updates
     v: Updates
@@ -84,7 +83,6 @@ def _inverse_root(x: Array) -> Array:
     return divide(jnp.ones_like(x), sqrt(x))
 
 
-@jax.jit
 def _power_law(step: Array, exponent: Array) -> Array:
     # Before `step_offset`, the average is of the latest gradient alone.
     t = jnp.maximum(step, 0).astype(jnp.float32) + 1

@@ -10,7 +10,7 @@ from graftax._core.leafwise import leafwise
 from graftax._core.numerics import Ema, ema_of, safe_increment
 from graftax._core.recipe import recipe
 from graftax._core.slots import Count, Slot, declare
-from graftax._core.types import GradientTransformation, Params, Updates
+from graftax._core.types import Counter, GradientTransformation, Params, Updates
 
 
 @declare(trace=Slot())
@@ -61,7 +61,7 @@ def trace(
 class EmaState(NamedTuple):
     """The moving average of past updates, before its bias correction."""
 
-    count: Array
+    count: Counter
     ema: Params
 
 

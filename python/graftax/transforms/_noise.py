@@ -12,14 +12,14 @@ from graftax._core.fill import fresh_key, zero_count
 from graftax._core.numerics import is_inert, safe_increment, sqrt, widen
 from graftax._core.recipe import recipe
 from graftax._core.slots import Count, Global, declare
-from graftax._core.types import GradientTransformation, Params, Updates
+from graftax._core.types import Counter, GradientTransformation, Params, Updates
 
 
 @declare(count=Count(), rng_key=Global(learned=False))
 class AddNoiseState(NamedTuple):
     """The step, and the key for the next draw."""
 
-    count: Array
+    count: Counter
     rng_key: Array
 
 
@@ -28,7 +28,7 @@ def with_noise(tree: Updates, key: Array, std: Array) -> Updates:
     leaves, structure = jax.tree.flatten(tree)
     keys = jax.random.split(key, len(leaves))
     noisy = (g if is_inert(g) else _noisy(g, keys, np.int32(i), std) for i, g in enumerate(leaves))
-    return structure.unflatten(noisy)
+    return jax.tree.unflatten(structure, noisy)
 
 
 @jax.jit

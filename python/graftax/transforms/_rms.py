@@ -12,9 +12,10 @@ from graftax._core.link import expect_state
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt
 from graftax._core.recipe import recipe
 from graftax._core.slots import Count, Slot, declare
-from graftax._core.types import GradientTransformation, OptState, Params, Updates
+from graftax._core.types import Counter, GradientTransformation, OptState, Params, Updates
 
 _SQUARES = Slot(signed=False, mean_of="squared gradient")
+_BIASED_SQUARES = Slot(signed=False, mean_of="squared gradient", debiased_by="decay")
 
 
 @declare(["initial_scale"], nu=_SQUARES)
@@ -24,11 +25,11 @@ class ScaleByRmsState(NamedTuple):
     nu: Updates
 
 
-@declare(["initial_scale"], count=Count(), nu=_SQUARES)
+@declare(["initial_scale"], count=Count(), nu=_BIASED_SQUARES)
 class ScaleByRmsWithCountState(NamedTuple):
     """`ScaleByRmsState`, with the count for a bias correction."""
 
-    count: Array
+    count: Counter
     nu: Updates
 
 
@@ -40,11 +41,11 @@ class ScaleByRStdDevState(NamedTuple):
     nu: Updates
 
 
-@declare(["initial_scale"], count=Count(), mu=Slot(), nu=_SQUARES)
+@declare(["initial_scale"], count=Count(), mu=Slot(), nu=_BIASED_SQUARES)
 class ScaleByRStdDevWithCountState(NamedTuple):
     """`ScaleByRStdDevState`, with the count for a bias correction."""
 
-    count: Array
+    count: Counter
     mu: Updates
     nu: Updates
 

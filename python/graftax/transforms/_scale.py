@@ -11,14 +11,14 @@ from graftax._core.numerics import safe_increment
 from graftax._core.recipe import recipe
 from graftax._core.slots import Count, declare
 from graftax._core.stateless import identity, of_updates
-from graftax._core.types import GradientTransformation, Params, Schedule, Updates
+from graftax._core.types import Counter, GradientTransformation, Params, Schedule, Updates
 
 
 @declare(count=Count())
 class ScaleByScheduleState(NamedTuple):
     """The step at which the next update reads its schedule."""
 
-    count: Array
+    count: Counter
 
 
 @leafwise()
@@ -42,7 +42,9 @@ def _scheduled(schedule: Schedule, *, negate: bool) -> GradientTransformation:
     def init(params: Params) -> ScaleByScheduleState:
         return ScaleByScheduleState(zero_count())
 
-    def update(updates: Updates, state: ScaleByScheduleState) -> tuple[Updates, ScaleByScheduleState]:
+    def update(
+        updates: Updates, state: ScaleByScheduleState
+    ) -> tuple[Updates, ScaleByScheduleState]:
         updates = multiply(updates, factor=schedule(state.count), negate=negate)
         return updates, ScaleByScheduleState(safe_increment(state.count))
 

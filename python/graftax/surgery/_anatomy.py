@@ -1,0 +1,247 @@
+"""Take a state apart: which transformation, field and parameter does each array belong to?"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from graftax._core.components import Keys, Route, children, is_counter
+from graftax._core.slots import (
+    Axes,
+    Count,
+    Declaration,
+    Field,
+    Global,
+    Inner,
+    ScheduleStates,
+    Shape,
+    Slot,
+    SlotShapes,
+    declaration,
+    field_names,
+)
+from graftax._core.types import PyTree
+from graftax._native import leaves_with_keys, owners
+from graftax.surgery._model import Model, shape
+
+# One parameter's arrays in one slot: the number of each, by the keys below the parameter.
+Cells: TypeAlias = dict[Keys, int]
+
+
+@dataclasses.dataclass(eq=False)
+class Unit:
+    """One transformation's state. Arrays are given by their numbers in the `Anatomy`.
+
+    Attributes:
+        name: The class's name, or what stands in for it.
+        keys: Where it is.
+        route: The way there through the combinators.
+        fields: What each field is.
+        slots: For each slot, the cells of each parameter that it covers.
+        others: For each other field, its arrays. A slot's arrays that belong to no parameter
+            are here too.
+    """
+
+    name: str
+    keys: Keys
+    route: Route
+    fields: Mapping[str, Field]
+    slots: dict[str, dict[int, Cells]] = dataclasses.field(default_factory=dict)
+    others: dict[str, Cells] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def params(self) -> frozenset[int]:
+        """The parameters that it has slots for."""
+        return frozenset(itertools.chain.from_iterable(self.slots.values()))
+
+    def slot(self, field: str) -> Slot:
+        """A slot's declaration."""
+        kind = self.fields[field]
+        assert isinstance(kind, Slot)
+        return kind
+
+    def family(self, *, by_fields: bool) -> Hashable:
+        """What units have in common whose fields mean the same. Tracking age makes no new one."""
+        names = (
+            n for n, kind in self.fields.items() if not (isinstance(kind, Slot) and kind.births)
+        )
+        return frozenset(names), None if by_fields else self.name.removeprefix("Aged")
+
+    def counter(self) -> tuple[int, Count] | None:
+        """The number and declaration of its first step counter."""
+        for field, kind in self.fields.items():
+            if isinstance(kind, Count) and self.others.get(field):
+                return next(iter(self.others[field].values())), kind
+        return None
+
+
+class Span(NamedTuple):
+    """One parameter's stretch of a vector that holds all of them, as under `flatten`."""
+
+    vector: int
+    start: int
+    shape: Shape
+
+
+class _Type(NamedTuple):
+    dtype: Any
+
+
+class Anatomy:
+    """A state's units, outermost first.
+
+    Arrays are numbered as the state's leaves are, and the `spans` follow on from those.
+
+    Args:
+        numbered: The state's structure, with the number of each leaf in its place.
+        leaves: The arrays, of which only shapes and dtypes are read.
+        model: The parameters.
+        mirror: The parameters' numbers, under the keys that slots use. By default, their own.
+        recognise: Finds the declaration of a dict that stands for a state.
+    """
+
+    def __init__(
+        self,
+        numbered: PyTree,
+        leaves: Sequence[Any],
+        model: Model,
+        mirror: PyTree = None,
+        recognise: Callable[[Any], Declaration | None] = lambda node: None,
+    ) -> None:
+        self.numbered, self.leaves, self.model = numbered, leaves, model
+        self.shapes = [shape(leaf) for leaf in leaves]
+        self.spans: dict[int, Span] = {}
+        self.units: list[Unit] = []
+        self._mirror = model.tree if mirror is None else mirror
+        self._order = range(len(model.shapes)) if mirror is None else jax.tree.leaves(mirror)
+        self._recognise = recognise
+        self._visit([(0, numbered)], "", (), (), root=True)
+
+    def leaf(self, number: int) -> Any:
+        """The leaf that holds an array."""
+        return self.leaves[self.spans[number].vector if number in self.spans else number]
+
+    def forget_values(self) -> None:
+        """Keep only dtypes, so that a plan does not hold the old state in memory."""
+        self.leaves = [_Type(getattr(x, "dtype", None) or np.result_type(x)) for x in self.leaves]
+
+    def axes(self, unit: Unit, field: str, param: int, part: Keys) -> Axes | str | None:
+        """The parameter axes that an array follows; None for a placeholder; else why unknown."""
+        own, full = self.shapes[unit.slots[field][param][part]], self.model.shapes[param]
+        siblings = {
+            name: self.shapes[cells[param][()]]
+            for name, cells in unit.slots.items()
+            if () in cells.get(param, ())
+        }
+        shapes = SlotShapes(full, own, siblings, part)
+        if unit.slot(field).fits(shapes):
+            return unit.slot(field).axes(shapes)
+        if len(own) == len(full):
+            return tuple(i if n == full[i] else None for i, n in enumerate(own))
+        if any(n in full and (full.count(n) > 1 or own.count(n) > 1) for n in own):
+            return f"its shape {own} does not tell which axes of {full} it follows"
+        return tuple(full.index(n) if n in full else None for n in own)
+
+    def _visit(
+        self,
+        below: Sequence[tuple[str | int, Any]],
+        name: str,
+        keys: Keys,
+        route: Route,
+        *,
+        root: bool = False,
+    ) -> None:
+        """Sort the children of a node that declares nothing."""
+        fields: dict[str, Field] = {}
+        unit = Unit(name, keys, route, fields)
+        position = len(self.units)
+        for step, node in below:
+            where = (keys, route) if root else ((*keys, str(step)), (*route, step))
+            declared = declaration(type(node)) or self._recognise(node)
+            if declared:
+                self._dissect(node, declared, *where)
+            elif (kind := self._infer(str(step), node)) is None:
+                own = type(node).__name__ if field_names(type(node)) else ""
+                self._visit(children(node), own, *where)
+            elif name or not str(step).isdecimal():
+                fields[str(step)] = kind
+                self._file(unit, str(step), node)
+            else:
+                # A link's position in a chain may change, so it names nothing.
+                self.units.append(Unit("", *where, {"": kind}))
+                self._file(self.units[-1], "", node)
+        if fields:
+            self.units.insert(position, unit)
+
+    def _dissect(self, node: Any, declared: Declaration, keys: Keys, route: Route) -> None:
+        unit = Unit(declared.name, keys, route, declared.fields)
+        self.units.append(unit)
+        for field, kind in declared.fields.items():
+            value = node.get(field) if type(node) is dict else getattr(node, field)
+            if isinstance(kind, Inner | ScheduleStates):
+                self._visit([(0, value)], "", (*keys, field), route, root=True)
+            else:
+                self._file(unit, field, value)
+
+    def _infer(self, name: str, node: Any) -> Field | None:
+        """What an undeclared node is, or None if it is only a container."""
+        keys, numbers = leaves_with_keys(node)
+        if keys == [()]:
+            own = self.shapes[numbers[0]]
+            if is_counter(name, [self.leaves[numbers[0]]]):
+                return Count()
+            only_param = self.model.keys == [()] and (own or own == self.model.shapes[0])
+            return Slot() if only_param or self._holds_all(own) else Global()
+        found = owners(self._mirror, node)
+        if not found or not all(found) or self.model.keys == [()]:
+            return None
+        # In a tuple of parameters, position 0 could as well be the first link of a chain.
+        deeper = any(owner and owner[1] for owner in found)
+        return None if deeper and keys[0][0].isdecimal() else Slot()
+
+    def _holds_all(self, own: Shape) -> bool:
+        return len(own) == 1 and own[0] == sum(map(math.prod, self.model.shapes)) > 0
+
+    def _file(self, unit: Unit, field: str, value: Any) -> None:
+        if not isinstance(unit.fields[field], Slot):
+            unit.others[field] = dict(zip(*leaves_with_keys(value), strict=True))
+            return
+        cells = unit.slots[field] = {}
+        numbers, found = jax.tree.leaves(value), owners(self._mirror, value)
+        if len(numbers) == 1 and leaves_with_keys(value)[0] == [()]:
+            own = self.shapes[numbers[0]]
+            if self._holds_all(own) and not (found[0] and own == self.model.shapes[0]):
+                start = 0
+                for param, full in enumerate(self.model.shapes):
+                    cells[param] = {(): len(self.shapes)}
+                    self.spans[len(self.shapes)] = Span(numbers[0], start, full)
+                    self.shapes.append(full)
+                    start += math.prod(full)
+                return
+        for number, owner in zip(numbers, found, strict=True):
+            if owner:
+                cells.setdefault(self._order[owner[0]], {})[owner[1]] = number
+        if not all(found):
+            rows = zip(*leaves_with_keys(value), found, strict=True)
+            unit.others[field] = {keys: number for keys, number, owner in rows if not owner}
+
+    @functools.cached_property
+    def paths(self) -> list[str]:
+        """The path of each array. That of a span ends in its parameter's."""
+        paths = [""] * len(self.shapes)
+        for keys, number in zip(*leaves_with_keys(self.numbered), strict=True):
+            paths[number] = "/".join(keys)
+        for (number, span), param in zip(self.spans.items(), itertools.cycle(self.model.paths)):
+            paths[number] = f"{paths[span.vector]}/{param}"
+        return paths
+
+
+def dissect(state: PyTree, model: Model) -> Anatomy:
+    """The anatomy of a state that has its types."""
+    leaves = jax.tree.leaves(state)
+    return Anatomy(jax.tree.unflatten(jax.tree.structure(state), range(len(leaves))), leaves, model)

@@ -1,0 +1,171 @@
+"""Compute the new state from the sources that were found for it."""
+
+import functools
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from graftax._core.align import structure_of
+from graftax._core.numerics import cast_like
+from graftax._core.types import OptState, Params
+from graftax.combinators._hyperparams import Setting, settings
+from graftax.surgery._anatomy import Anatomy, Unit
+from graftax.surgery._errors import MigrationWarning
+from graftax.surgery._losses import known_value
+from graftax.surgery._matching import Matching
+from graftax.surgery._sources import Derived, Newborn
+from graftax.surgery._start import Start
+
+_USUAL_DECAYS = {"b1": 0.9, "b2": 0.999, "decay": 0.9}
+_TOLERATED_OVERSHOOT = 1.5
+
+
+class Build:
+    """One application of a plan. It is the `Values` that the sources draw on."""
+
+    def __init__(self, matching: Matching, leaves: Sequence[Any], tx: Any, old_tx: Any) -> None:
+        self._matching, self._leaves, self._tx, self._old_tx = matching, leaves, tx, old_tx
+        self._arrays: list[Any] = [None] * len(matching.sources)
+        self._fresh: dict[int, Array] = {}
+        self._biases: dict[tuple[Unit, str], Array] = {}
+
+    def run(self, start: Start, params: Params) -> OptState:
+        """Return the new state."""
+        new, sources = self._matching.new, self._matching.sources
+        # A vector of all parameters is either kept whole, or joined from its stretches.
+        joined = {span.vector for span in new.spans.values() if sources[span.vector] is None}
+        todo = [n for n in range(len(new.leaves)) if n not in joined]
+        todo += [n for n, span in new.spans.items() if span.vector in joined]
+        wanted = sorted(
+            {
+                new.spans[n].vector if n in new.spans else n
+                for n in todo
+                if sources[n] is None or getattr(sources[n], "needs_fresh", False)
+            }
+        )
+        self._fresh = dict(zip(wanted, start.compute(wanted, params), strict=True))
+        given: set[int] = set()
+        # Slots may need the new counts and hyperparameters.
+        for number in sorted(todo, key=lambda n: isinstance(sources[n], Derived | Newborn)):
+            source, like = sources[number], new.leaf(number)
+            if source is None:
+                array = self.fresh(number)
+            elif isinstance(source, int):
+                array = jnp.copy(self.old(source)) if source in given else self.old(source)
+                given.add(source)
+            else:
+                array = source.compute(self, number, like.dtype)
+            self._arrays[number] = _as_type(array, like)
+            if number not in new.spans:
+                self._fresh.pop(number, None)
+        for vector in joined:
+            parts = [self._arrays[n].ravel() for n, s in new.spans.items() if s.vector == vector]
+            self._arrays[vector] = jnp.concatenate(parts)
+        for unit in self._matching.partly_new:
+            self._warn_of_overshoot(unit)
+        return structure_of(new.numbered).unflatten(self._arrays[: len(new.leaves)])
+
+    def old(self, number: int) -> Array:
+        """An array of the old state."""
+        return _read(self._matching.old, self._leaves, number)
+
+    def fresh(self, number: int) -> Array:
+        """An array of the new state, as `init` gives it."""
+        return _read(self._matching.new, self._fresh, number)
+
+    def count(self, unit: Unit) -> Array:
+        """The step count of an old or new unit."""
+        counter = unit.counter()
+        assert counter, f"{unit.name} has a bias correction or births, so it needs a Count"
+        is_new = unit in self._matching.new.units
+        array: Array = self._arrays[counter[0]] if is_new else self.old(counter[0])
+        return array - counter[1].start
+
+    def bias(self, unit: Unit, decay: str | None) -> Array:
+        """The `1 - decay**count` of an old or new unit, or 1 without a decay."""
+        if decay is None:
+            return jnp.ones((), jnp.float32)
+        if (unit, decay) not in self._biases:
+            count, value = self.count(unit), self._decay(unit, decay)
+            if value is None:
+                value = _USUAL_DECAYS.get(decay, 0.999)
+                step = known_value(count)
+                if step is None or value**step > 0.01:
+                    warnings.warn(
+                        f"Converting {unit.name} needs its {decay}, to undo its bias correction, "
+                        f"and {value} is assumed. Pass graftax's optimizers as tx and old_tx.",
+                        MigrationWarning,
+                        stacklevel=6,
+                    )
+            self._biases[unit, decay] = 1 - jnp.asarray(value, jnp.float32) ** count.astype(
+                jnp.float32
+            )
+        return self._biases[unit, decay]
+
+    def _decay(self, unit: Unit, name: str) -> Any:
+        found = self._new_settings if unit in self._matching.new.units else self._old_settings
+        above = [s for s in found if s.name == name and unit.keys[: len(s.keys)] == s.keys]
+        return above[-1].last_used() if above else None
+
+    @functools.cached_property
+    def _new_settings(self) -> list[Setting]:
+        return settings(
+            jax.tree.map(self._arrays.__getitem__, self._matching.new.numbered), self._tx
+        )
+
+    @functools.cached_property
+    def _old_settings(self) -> list[Setting]:
+        state = jax.tree.map(self._leaves.__getitem__, self._matching.old.numbered)
+        return settings(state, self._old_tx)
+
+    def _warn_of_overshoot(self, unit: Unit) -> None:
+        slots = [unit.slot(field) for field in unit.slots]
+        if any(slot.births for slot in slots) or all(slot.debiased_by != "b2" for slot in slots):
+            return
+        values = [self.count(unit)] + [self._decay(unit, name) for name in ("b1", "b2")]
+        if any(isinstance(value, jax.core.Tracer) for value in values):
+            return
+        count, b1, b2 = (
+            float(np.max(usual if value is None else value))
+            for value, usual in zip(values, (0, 0.9, 0.999), strict=True)
+        )
+        factor, step = overshoot(count, b1, b2)
+        if factor > _TOLERATED_OVERSHOOT:
+            warnings.warn(
+                f"New entries of {unit.name} at {'/'.join(unit.keys)!r} start with zero moments "
+                f"under a count of {count:,.0f}, so they overshoot: up to {factor:.1f} times as "
+                f"far as under a fresh optimizer, at step {step}. Build tx with track_age=True.",
+                MigrationWarning,
+                stacklevel=5,
+            )
+
+
+def overshoot(count: float, b1: float, b2: float) -> tuple[float, int]:
+    """How much too far Adam moves a new entry with a steady gradient at worst, and when."""
+    age = np.arange(1, 1001)
+    first, second = ((1 - b**age) / (1 - b ** (count + age)) for b in (b1, b2))
+    ratio = first / np.sqrt(second)
+    return float(ratio.max()), int(age[ratio.argmax()])
+
+
+def _read(anatomy: Anatomy, leaves: Any, number: int) -> Array:
+    if span := anatomy.spans.get(number):
+        vector = jnp.asarray(leaves[span.vector])
+        return vector[span.start : span.start + math.prod(span.shape)].reshape(span.shape)
+    leaf = leaves[number]
+    return leaf if isinstance(leaf, Array) else jnp.asarray(leaf)
+
+
+def _as_type(array: Array, like: Any) -> Array:
+    if array.dtype == like.dtype and array.weak_type == like.weak_type:
+        return array
+    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return array if array.dtype != np.uint32 else jax.random.wrap_key_data(array)
+    result: Array = cast_like(array, like)
+    return result

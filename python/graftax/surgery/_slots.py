@@ -1,0 +1,158 @@
+"""Find the source of every array in the new state's slots."""
+
+import collections
+import functools
+from collections.abc import Sequence
+
+from graftax._core.components import Keys
+from graftax._core.slots import Axes
+from graftax.surgery._anatomy import Anatomy, Unit
+from graftax.surgery._origins import Changed, Old, Origin, Picked, Stacked
+from graftax.surgery._pairing import Pairing
+from graftax.surgery._pieces import Piece, arranged, carried, expanded, old_piece
+from graftax.surgery._sources import ZEROS, Derived, Newborn, Source
+
+
+class SlotMatcher:
+    """Fills in `sources` for the slots, unit by unit.
+
+    Attributes:
+        obstacles: Why an old array that had an heir could not be given to it.
+        partly_new: The new units in which a slot has new entries.
+    """
+
+    def __init__(
+        self,
+        old: Anatomy,
+        new: Anatomy,
+        origins: Sequence[Origin | None],
+        pairing: Pairing,
+        sources: list[Source],
+    ) -> None:
+        self._old, self._new, self._origins, self._pairing = old, new, origins, pairing
+        self._sources = sources
+        self.obstacles: dict[int, str] = {}
+        self.partly_new: set[Unit] = set()
+
+    def match(self, unit: Unit) -> Unit | None:
+        """Match one unit's slots, and return the old unit that gives it the most."""
+        givers: collections.Counter[Unit] = collections.Counter()
+        for param in unit.params:
+            origin = self._origins[param]
+            if type(origin) is Old:
+                holder = self._pairing.holder(unit, origin.param, param)
+                if holder and self._keep(holder, origin.param, unit, param):
+                    givers[holder] += 1
+                    continue
+            for field, cells in unit.slots.items():
+                for part, number in cells.get(param, {}).items():
+                    self._sources[number] = self._derive(unit, field, param, part, givers)
+        return givers.most_common(1)[0][0] if givers else None
+
+    def _keep(self, holder: Unit, old_param: int, unit: Unit, param: int) -> bool:
+        """Hand over a parameter's arrays as they are, if every one of them fits."""
+        found = []
+        for field, cells in unit.slots.items():
+            theirs = holder.slots.get(field, {}).get(old_param, {})
+            for part, number in cells.get(param, {}).items():
+                if part not in theirs or self._old.shapes[theirs[part]] != self._new.shapes[number]:
+                    return False
+                found.append((number, theirs[part]))
+        for number, source in found:
+            self._sources[number] = source
+        return True
+
+    def _derive(
+        self, unit: Unit, field: str, param: int, part: Keys, givers: collections.Counter[Unit]
+    ) -> Source:
+        slot, origin = unit.slot(field), self._origins[param]
+        number = unit.slots[field][param][part]
+        shape, axes = self._new.shapes[number], self._new.axes(unit, field, param, part)
+        if axes is None:
+            return None
+        summary = "mean" if slot.mean_of else slot.summary
+        donors: dict[int, tuple[Unit, str]] = {}
+        offered: dict[int, Unit] = {}
+        start = functools.partial(self._offer, unit, field, param, part, donors, offered)
+        pieces = carried(origin, start, summary)
+
+        if isinstance(axes, str):
+            self.obstacles.update(dict.fromkeys(offered, axes))
+            pieces, axes = [], ()
+        direct = [p for piece in pieces if (p := arranged(piece, axes)) and p.shape == shape]
+        if direct and not (slot.summary in ("max", "min") and _changes_rank(origin)):
+            pieces, summary = direct[:1], None
+        elif slot.mean_of:
+            pieces = carried(origin, lambda old, no: expanded(start(old, no), old.shape), summary)
+            pieces = [
+                piece for piece in pieces if len(piece.axes) == len(self._new.model.shapes[param])
+            ]
+        if (summary is None and not direct) or (summary and None in _all_axes(pieces, axes)):
+            pieces = []
+
+        used = frozenset().union(*(piece.sources for piece in pieces))
+        givers.update({offered[source] for source in used if source in offered})
+        for source in offered.keys() - used - {ZEROS}:
+            had = self._old.shapes[source]
+            self.obstacles.setdefault(source, f"its shape {had} cannot become {shape}")
+        if not pieces or any(piece.has_new for piece in pieces):
+            self.partly_new.update([unit] if slot.debiased_by else [])
+        if not pieces:
+            return Newborn(unit, shape) if slot.births else None
+        if summary is None and pieces[0].untouched and not donors and ZEROS not in used:
+            return next(iter(used))
+        return Derived(pieces, unit, field, axes, self._new.model.shapes[param], summary, donors)
+
+    def _offer(
+        self,
+        unit: Unit,
+        field: str,
+        param: int,
+        part: Keys,
+        donors: dict[int, tuple[Unit, str]],
+        offered: dict[int, Unit],
+        old: Old,
+        dropped: frozenset[str],
+    ) -> list[Piece]:
+        """The arrays that one old parameter has for a new array. Records whose they are."""
+        slot = unit.slot(field)
+        holder = giver = self._pairing.holder(unit, old.param, param)
+        quantity = slot.mean_of or (slot.births and _first_quantity(unit))
+        if holder is None and quantity:
+            giver = self._pairing.donor(unit, quantity, old.param, param)
+        if giver is None:
+            return []
+        if slot.births and field not in giver.slots:
+            # Until now, every entry was as old as the counter.
+            vectors = [old_piece(ZEROS, (axis,), (size,)) for axis, size in enumerate(old.shape)]
+            return vectors or [old_piece(ZEROS, (), ())]
+        pieces = []
+        for name, cells in giver.slots.items():
+            same = giver.slot(name).mean_of == slot.mean_of if slot.mean_of else name == field
+            for own, number in cells.get(old.param, {}).items() if same else ():
+                fits = own[:-1] == part[:-1] if slot.summary in ("max", "min") else own == part
+                axes = self._old.axes(giver, name, old.param, own)
+                if name in dropped or axes is None:
+                    continue
+                offered[number] = giver
+                if isinstance(axes, str):
+                    self.obstacles[number] = axes
+                elif fits:
+                    pieces.append(old_piece(number, axes, self._old.shapes[number]))
+                    if holder is None:
+                        donors[number] = giver, name
+        return pieces
+
+
+def _first_quantity(unit: Unit) -> str | None:
+    return next(filter(None, (unit.slot(field).mean_of for field in unit.slots)), None)
+
+
+def _all_axes(pieces: Sequence[Piece], axes: Axes) -> list[int | None]:
+    return [*axes, *(axis for piece in pieces for axis in piece.axes)]
+
+
+def _changes_rank(origin: Origin | None) -> bool:
+    if isinstance(origin, Picked | Stacked):
+        return True
+    return isinstance(origin, Changed) and _changes_rank(origin.source)

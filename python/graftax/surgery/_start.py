@@ -1,0 +1,54 @@
+"""What `tx.init` would give, traced once, and computed only where it is needed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from graftax._core.fill import quietly
+from graftax._core.jaxprs import needed_by
+from graftax._core.link import member
+from graftax._core.types import OptState, Params
+from graftax.surgery._errors import SurgeryError
+
+
+class Start:
+    """The first state of `tx` for `params`.
+
+    Attributes:
+        state: Its shapes and dtypes.
+    """
+
+    def __init__(self, tx: Any, params: Params, name: str = "tx") -> None:
+        init = member(tx, name).init
+        self.state: OptState
+        with quietly():
+            # A new function, so that JAX's cache neither hashes nor keeps the trace.
+            self._traced, self.state = jax.make_jaxpr(lambda p: init(p), return_shape=True)(params)
+
+    def compute(self, numbers: Sequence[int], params: Params) -> list[jax.Array]:
+        """The leaves with those numbers, each in a buffer of its own."""
+        whole, given = self._traced.jaxpr, jax.tree.leaves(params)
+        outputs = [whole.outvars[number] for number in numbers]
+        equations, live = needed_by(whole, outputs)
+        inputs = [(v, x) for v, x in zip(whole.invars, given, strict=True) if id(v) in live]
+        if any(isinstance(x, jax.ShapeDtypeStruct) for _, x in inputs):
+            raise SurgeryError(
+                "This optimizer starts new state from the parameters' values, but the plan has "
+                "only their shapes. Call plan.apply(state, new_params) with the arrays."
+            )
+        part = whole.replace(
+            invars=[v for v, _ in inputs],
+            outvars=outputs,
+            eqns=equations,
+            debug_info=whole.debug_info._replace(arg_names=None, result_paths=None),
+        )
+        values = jaxpr_as_fun(ClosedJaxpr(part, self._traced.consts))(*(x for _, x in inputs))
+        seen = {*map(id, self._traced.consts), *(id(x) for _, x in inputs)}
+        results = []
+        for value in values:
+            results.append(jnp.copy(value) if id(value) in seen else jnp.asarray(value))
+            seen.add(id(value))
+        return results

@@ -1,0 +1,106 @@
+"""Right answers in narrow dtypes and at the edges."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import graftax as gx
+from support.compare import assert_close, assert_equal
+from support.training import make, run
+
+
+def once(tx, grads, params=None):
+    params = grads if params is None else params
+    return tx.update(grads, tx.init(params), params)[0]
+
+
+def test_the_norm_of_many_bfloat16_leaves_does_not_stall():
+    assert gx.global_norm([jnp.ones((), jnp.bfloat16)] * 1024) == 32
+
+
+def test_a_float16_norm_does_not_overflow():
+    clipped = once(gx.clip_by_global_norm(1.0), jnp.array([300, 400], jnp.float16))
+    assert_equal(clipped, jnp.array([0.6, 0.8], jnp.float16))
+
+
+def test_clipping_does_not_hide_a_nan():
+    assert jnp.isnan(once(gx.clip_by_global_norm(1.0), jnp.array([jnp.nan, 1.0]))).all()
+
+
+def test_float16_adam_takes_the_right_step():
+    update = once(gx.adam(1e-3, eps=1e-4), jnp.float16(1e-3))
+    assert (update.dtype, float(update)) == (jnp.float16, pytest.approx(-0.000909, rel=1e-3))
+
+
+def test_a_bfloat16_second_moment_warns_once_and_the_fix_works():
+    one = jnp.ones((), jnp.bfloat16)
+    with pytest.warns(gx.PrecisionWarning, match="nu_dtype=jnp.float32") as caught:
+        gx.adam(1e-3).init([one, one])
+    assert len(caught) == 1
+    tx = gx.adam(1e-3, nu_dtype=jnp.float32)
+    state = jax.lax.fori_loop(0, 5000, lambda _, s: tx.update(one, s)[1], tx.init(one))
+    assert float(state[0].nu) == pytest.approx(0.993, abs=5e-4)
+
+
+def test_centred_rmsprop_survives_a_constant_gradient():
+    tx, g = gx.scale_by_stddev(0.5, eps=1e-12), jnp.linspace(1, 100, 50)
+    _, updates = jax.lax.scan(lambda s, _: tx.update(g, s)[::-1], tx.init(g), length=60)
+    assert jnp.isfinite(updates).all()
+
+
+def test_adafactor_is_finite_before_its_offset():
+    assert jnp.isfinite(once(gx.adafactor(0.1, decay_offset=5), jnp.ones(2))).all()
+
+
+@pytest.mark.parametrize("name", ["adam", "adamw", "rmsprop", "adafactor", "lars", "sgd"])
+def test_complex_parameters_get_optax_s_numbers(name):
+    params = jax.tree.map(jax.lax.complex, make({"w": (2, 3)}), make({"w": (2, 3)}, seed=1))
+    ours, theirs = (run(getattr(lib, name)(0.01), params)[0] for lib in (gx, optax))
+    assert_close(ours, theirs)
+
+
+def test_a_none_gradient_leaves_its_state_and_parameter_alone():
+    tx = gx.adamw(0.1)
+    params, state = run(tx, make({"a": (2,), "b": (2,)}))
+    updates, new = tx.update({"a": None, "b": jnp.ones(2)}, state, params)
+    assert new[0].mu["a"] is state[0].mu["a"]
+    assert gx.apply_updates(params, updates)["a"] is params["a"]
+
+
+def test_apply_updates_keeps_dtypes_and_large_integers():
+    params = {"half": jnp.ones(1, jnp.bfloat16), "whole": jnp.array([2**24 + 1])}
+    moved = gx.apply_updates(params, {"half": np.float32([0.5]), "whole": jnp.zeros(1)})
+    assert_equal(moved, params | {"half": jnp.array([1.5], jnp.bfloat16)})
+
+
+@pytest.mark.parametrize(
+    ("updates", "message"),
+    [
+        ({"w": jnp.ones((1, 4))}, r"'w'.*\(3, 4\).*\(1, 4\)"),
+        ({"v": jnp.ones((3, 4))}, "only params has 'w'.*only updates has 'v'"),
+    ],
+)
+def test_apply_updates_refuses_a_misfit(updates, message):
+    with pytest.raises(ValueError, match=message):
+        gx.apply_updates({"w": jnp.ones((3, 4))}, updates)
+
+
+def test_a_hyperparameter_cannot_broadcast_a_leaf():
+    with pytest.raises(ValueError, match=r"'w'.*shape \(\).*hyperparameters has shape \(2,\)"):
+        once(gx.scale(jnp.ones(2)), {"w": jnp.ones(())})
+
+
+def test_a_formula_is_traced_once_for_all_leaves_of_a_shape():
+    tx, params = gx.scale_by_adam(), [jnp.ones(3)] * 50
+    equations = jax.make_jaxpr(tx.update)(params, tx.init(params)).eqns
+    assert len({id(e.params["jaxpr"]) for e in equations if e.params.get("name") == "adam"}) == 1
+
+
+def test_equal_optimizers_share_one_trace_as_static_arguments():
+    traces = []
+    start = jax.jit(lambda tx: traces.append(tx) or tx.init(1.0), static_argnums=0)
+    for tx in gx.adam(1e-3), gx.adam(1e-3), gx.adam(learning_rate=1e-3, b1=0.9), gx.adam(2e-3):
+        start(tx)
+    assert traces == [gx.adam(1e-3), gx.adam(2e-3)]
