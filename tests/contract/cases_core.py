@@ -37,6 +37,7 @@ CASES = [
     Case(call("adam", 0.1)),
     Case(call("adamw", SCHEDULE, mu_dtype=jnp.float32, weight_decay=0.1, mask=matrices)),
     Case(call("nadam", 0.1)),
+    Case(call("nadam", 0.1, track_age=True), "aged", own=True),
     Case(call("nadamw", 0.1)),
     Case(call("rmsprop", 0.05)),
     Case(call("rmsprop", 0.01, centered=True, momentum=0.5, bias_correction=True, eps=0.1), "all"),

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import graftax as gx
+from graftax._core.leafwise import leafwise
 from support.compare import assert_close, assert_equal
 from support.training import make, run
 
@@ -93,9 +94,20 @@ def test_a_hyperparameter_cannot_broadcast_a_leaf():
 
 
 def test_a_formula_is_traced_once_for_all_leaves_of_a_shape():
-    tx, params = gx.scale_by_adam(), [jnp.ones(3)] * 50
-    equations = jax.make_jaxpr(tx.update)(params, tx.init(params)).eqns
-    assert len({id(e.params["jaxpr"]) for e in equations if e.params.get("name") == "adam"}) == 1
+    shapes = []
+    double = leafwise()(lambda g: shapes.append(g.shape) or 2 * g)
+    leaves = [jnp.full(2 + i % 2, float(i)) for i in range(61)]
+    assert_equal(jax.jit(double)(leaves), [2 * leaf for leaf in leaves])
+    assert shapes == [(2,), (3,)]
+
+
+def test_many_leaves_get_optax_s_numbers_and_a_misfit_among_them_is_named():
+    params = make({f"leaf_{i}": (2 + i % 2,) for i in range(23)})
+    ours, theirs = (lib.chain(lib.clip_by_global_norm(1.0), lib.adamw(0.1)) for lib in (gx, optax))
+    assert_close(run(ours, params), run(theirs, params))
+    state = ours.init(params | {"leaf_14": jnp.ones(1)})
+    with pytest.raises(ValueError, match=r"'leaf_14'.*\(2,\).*\(1,\)"):
+        jax.jit(ours.update)(params, state, params)
 
 
 def test_equal_optimizers_share_one_trace_as_static_arguments():

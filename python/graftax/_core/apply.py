@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from graftax._core.align import Columns, shape_of
+from graftax._core.batches import map_rows
 from graftax._core.numerics import is_inert, wide_dtype
 from graftax._core.types import Params, Updates
 
@@ -18,19 +19,20 @@ def apply_updates(params: Params, updates: Updates) -> Params:
         {'w': Array([1.5, 0. ], dtype=float32)}
     """
     given = Columns("params", params)
-    moved = list(given.leaves)
+    rows = {}
     for i, (p, u) in enumerate(zip(given.leaves, given.of("updates", updates), strict=True)):
         if p is None or u is None:
             continue
         if shape_of(p) is None or shape_of(p) != shape_of(u):
             raise given.mismatch(i, "updates", u)
         if not is_inert(u):
-            moved[i] = _add(p, u)
-    return given.tree(moved)
+            rows[i] = p, u
+    moved = map_rows(_add, None, rows)
+    return given.tree([moved.get(i, p) for i, p in enumerate(given.leaves)])
 
 
 @jax.jit
-def _add(p: jax.Array, u: jax.Array) -> jax.Array:
+def _add(_: None, p: jax.Array, u: jax.Array) -> jax.Array:
     if jnp.issubdtype(p.dtype, jnp.integer):
         # A detour through float32 would change integers above 2**24.
         return p + u.astype(p.dtype)

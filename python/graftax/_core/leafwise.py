@@ -4,9 +4,10 @@ The formula is jitted, so it is traced once per shape and dtype however many lea
 Shape checks and casts are part of that trace, and cost nothing for the leaves that follow.
 """
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from graftax._core.age import BORN
 from graftax._core.align import Columns, shape_of
+from graftax._core.batches import fold_rows, map_rows
 from graftax._core.numerics import (
     Ema,
     common_dtype,
@@ -39,72 +42,73 @@ class Kernel:
         declared = declaration(state) if state else None
         fields = declared.fields if declared else {}
         self._formula = formula
-        self._inputs = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
-        self._results = results
+        self.inputs = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
+        self.results = results
         self._slots = {name: kind for name, kind in fields.items() if isinstance(kind, Slot)}
+        self._slots.setdefault("born", BORN)
         self._jitted = functools.lru_cache(maxsize=64)(self._jit)
 
     def __call__(self, *trees: PyTree, **shared: Any) -> Any:
         """Return one tree for each result of the formula."""
-        reference, rows, run = self._prepare(trees, shared)
-        outputs = [run(i, row, None) or self._skipped(row) for i, row in enumerate(rows)]
-        results = [reference.tree([out[k] for out in outputs]) for k in range(len(self._results))]
-        for k, name in enumerate(self._results):
-            if name in self._inputs[1:] and trees[self._inputs.index(name)] is None:
+        reference, rows, done = self._run(map_rows, None, trees, shared)
+        outputs = [done.get(i) or self._skipped(row) for i, row in enumerate(rows)]
+        results = [reference.tree([out[k] for out in outputs]) for k in range(len(self.results))]
+        for k, name in enumerate(self.results):
+            if name in self.inputs[1:] and trees[self.inputs.index(name)] is None:
                 results[k] = None
         return results[0] if len(results) == 1 else tuple(results)
 
     def sum(self, *trees: PyTree, **shared: Any) -> Any:
         """Return, for each result of the formula, its sum over the leaves."""
-        _, rows, run = self._prepare(trees, shared)
-        totals = (jnp.zeros((), jnp.float32),) * len(self._results)
-        for i, row in enumerate(rows):
-            totals = run(i, row, totals) or totals
+        zeros = (jnp.zeros((), jnp.float32),) * len(self.results)
+        *_, (_, totals) = self._run(fold_rows, zeros, trees, shared)
         return totals[0] if len(totals) == 1 else totals
 
-    def _prepare(
-        self, trees: tuple[PyTree, ...], shared: dict[str, Any]
-    ) -> tuple[Columns, list[tuple[Any, ...]], Callable[..., Any]]:
-        labels = list(map(_label, self._inputs))
+    def _run(
+        self, over: Callable[..., Any], totals: Any, trees: Sequence[PyTree], shared: dict[str, Any]
+    ) -> tuple[Columns, list[tuple[Any, ...]], Any]:
+        labels = list(map(_label, self.inputs))
         reference = Columns(labels[0], trees[0])
         columns = [reference.leaves]
         for label, tree in zip(labels[1:], trees[1:], strict=True):
             absent = [None] * len(reference.leaves)
             columns.append(absent if tree is None else reference.of(label, tree))
+        rows = list(zip(*columns, strict=True))
+        active = {i: row for i, row in enumerate(rows) if not (row[0] is None or is_inert(row[0]))}
 
         traced = {name: value for name, value in shared.items() if _is_number(value)}
-        numbers = jax.tree.map(jnp.asarray, tuple(traced.values()))
+        common = jax.tree.map(jnp.asarray, tuple(traced.values())), totals
         fixed: Any = tuple((n, type(v), v) for n, v in shared.items() if n not in traced)
         jitted = self._jitted(tuple(traced), fixed, tuple(tree is None for tree in trees))
-
-        def run(index: int, row: tuple[Any, ...], totals: Any) -> Any:
-            if row[0] is None or is_inert(row[0]):
-                return None
+        with contextlib.suppress(_MisfitError):
+            return reference, rows, over(jitted, common, active)
+        for index, row in active.items():
             try:
-                return jitted(numbers, totals, *row)
+                jitted.eval_shape(common, *row)
             except _MisfitError as misfit:
                 raise reference.mismatch(index, *misfit.args) from None
-
-        return reference, list(zip(*columns, strict=True)), run
+        raise AssertionError("A leaf was refused in a batch, but not alone.")
 
     def _skipped(self, row: tuple[Any, ...]) -> tuple[Any, ...]:
-        given = dict(zip(self._inputs, row, strict=True), update=row[0])
-        return tuple(map(given.get, self._results))
+        given = dict(zip(self.inputs, row, strict=True), update=row[0])
+        return tuple(map(given.get, self.results))
 
     def _jit(
         self,
         traced: tuple[str, ...],
         fixed: tuple[tuple[str, type, Hashable], ...],
         absent: tuple[bool, ...],
-    ) -> Callable[..., Any]:
-        def apply(numbers: tuple[Any, ...], totals: Any, *row: Any) -> Any:
-            given = dict(zip(self._inputs, row, strict=True))
+    ) -> Any:
+        def apply(common: tuple[tuple[Any, ...], Any], *row: Any) -> Any:
+            numbers, totals = common
+            given = dict(zip(self.inputs, row, strict=True))
             self._check_shapes(given, absent)
             arrays = jax.tree.leaves(row)
             others = jax.tree.leaves(row[1:])
             if others and all(jnp.issubdtype(x.dtype, jnp.integer) for x in others):
                 # Integer slots belong to an integer parameter.
-                return totals or self._skipped((jnp.zeros(row[0].shape, bool), *row[1:]))
+                inert = jnp.zeros(row[0].shape, bool)
+                return common if totals else self._skipped((inert, *row[1:]))
             narrow = common_dtype(arrays)
             wide = wide_dtype(narrow)
             inputs = [row[0].astype(wide), *_cast_floats(row[1:], wide)]
@@ -112,13 +116,13 @@ class Kernel:
             # Complex leaves meet real hyperparameters.
             with jax.numpy_dtype_promotion("standard"):
                 outputs = self._formula(*inputs, **options, **{n: v for n, _, v in fixed})
-                outputs = outputs if len(self._results) > 1 else (outputs,)
+                outputs = outputs if len(self.results) > 1 else (outputs,)
                 if totals is not None:
-                    return tuple(a + b for a, b in zip(totals, outputs, strict=True))
+                    return numbers, tuple(a + b for a, b in zip(totals, outputs, strict=True))
             given["update"] = jax.ShapeDtypeStruct(row[0].shape, narrow)
             return tuple(
                 out if given.get(name) is None else _cast_back(name, given[name], out)
-                for name, out in zip(self._results, outputs, strict=True)
+                for name, out in zip(self.results, outputs, strict=True)
             )
 
         apply.__name__ = self._formula.__name__.lstrip("_")
@@ -126,7 +130,7 @@ class Kernel:
 
     def _check_shapes(self, given: dict[str, Any], absent: tuple[bool, ...]) -> None:
         shapes = {name: s for name, x in given.items() if (s := shape_of(x)) is not None}
-        shape = shapes[self._inputs[0]]
+        shape = shapes[self.inputs[0]]
         for position, (name, value) in enumerate(given.items()):
             if name in self._slots:
                 parts = jax.tree.leaves_with_path(value)

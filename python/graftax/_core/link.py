@@ -60,8 +60,9 @@ def own_link(name: str, update: Callable[..., Any]) -> Link:
     def link(
         updates: Updates, state: OptState, params: Params, extra_args: dict[str, Any]
     ) -> tuple[Updates, OptState]:
-        if fields:
-            expect_state(name, state, expected)
+        # Equal field names are not enough: Adam's and AdaBelief's are the same.
+        if declared and fields and declaration(type(state)) is not declared:
+            raise TypeError(wrong_state(name, f"a {declared.name}", f"a {type(state).__name__}"))
         try:
             updates, new = inner(updates, state, params, extra_args)
         except MissingArgumentError as error:
@@ -73,12 +74,6 @@ def own_link(name: str, update: Callable[..., Any]) -> Link:
         return updates, new
 
     return link
-
-
-def expect_state(name: str, state: OptState, cls: type) -> None:
-    """Raise unless `state` is a `cls`, or optax's namesake. Equal field names are not enough."""
-    if declaration(type(state)) is not declaration(cls):
-        raise TypeError(wrong_state(name, f"a {cls.__name__}", f"a {type(state).__name__}"))
 
 
 def wrong_state(name: str, needed: str, given: str) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -145,6 +145,11 @@ def mean(x: Array, axis: int, *, keepdims: bool = False) -> Array:
     return jnp.sum(x, axis, keepdims=keepdims) / max(x.shape[axis], 1)
 
 
+def outer(vectors: Sequence[Array]) -> Sequence[Array]:
+    """Shape one vector for each axis so that they broadcast together. One array stays as it is."""
+    return vectors if len(vectors) == 1 else jnp.meshgrid(*vectors, indexing="ij", sparse=True)
+
+
 def rms(x: Array) -> Array:
     """The root of the mean of `|x|^2`, and 0 for an empty array."""
     return sqrt(sum_sq(x) / max(x.size, 1))
@@ -164,16 +169,26 @@ class Ema(NamedTuple):
     Attributes:
         decay: The old average's weight.
         rest: The new value's weight.
-        kept: `decay**count`, the weight that the first zeros still have; None to ignore them.
+        steps: The number of values so far; None to make no bias correction.
+        kept: `decay**steps`, the weight that the first zeros still have.
     """
 
     decay: Array
     rest: Array
+    steps: Array | None
     kept: Array | None
 
     def __call__(self, average: Array, value: Array) -> Array:
         """Move `average` towards `value`."""
         return self.decay * average + self.rest * value
+
+    def since(self, born: Sequence[Array] | None) -> "Ema":
+        """These weights for one leaf, corrected by each element's own age if `born` is given."""
+        if born is None or self.steps is None:
+            return self
+        ages = (jnp.maximum(self.steps - at, 1).astype(self.decay.dtype) for at in born)
+        kept = [self.decay**age for age in ages]
+        return self._replace(kept=functools.reduce(jnp.maximum, outer(kept)))
 
     def debias(self, average: Array) -> Array:
         """Undo the pull towards the zeros that the average started from, if a count was given."""
@@ -198,4 +213,4 @@ def ema_of(decay: Any, count: ArrayLike | None = None) -> Ema:
 
 @jax.jit
 def _ema(decay: Array, rest: Array, count: Array | None) -> Ema:
-    return Ema(decay, rest, None if count is None else decay ** count.astype(decay.dtype))
+    return Ema(decay, rest, count, None if count is None else decay ** count.astype(decay.dtype))

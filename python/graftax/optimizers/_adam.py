@@ -20,6 +20,7 @@ def adam(
     *,
     nesterov: bool = False,
     nu_dtype: Dtype = None,
+    track_age: bool = False,
 ) -> GradientTransformation:
     """Step by `-learning_rate * m / (sqrt(v + eps_root) + eps)`. See `scale_by_adam`.
 
@@ -31,10 +32,10 @@ def adam(
         >>> tx.update(g, tx.init(g))[0].round(3)
         Array([ 0.5, -0.5], dtype=float32)
     """
-    return chain(
-        scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, nu_dtype=nu_dtype),
-        scale_by_learning_rate(learning_rate),
+    rescale = scale_by_adam(
+        b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, nu_dtype=nu_dtype, track_age=track_age
     )
+    return chain(rescale, scale_by_learning_rate(learning_rate))
 
 
 @recipe
@@ -50,6 +51,7 @@ def adamw(
     *,
     nesterov: bool = False,
     nu_dtype: Dtype = None,
+    track_age: bool = False,
 ) -> GradientTransformation:
     """`adam`, plus a step of `-learning_rate * weight_decay * p` where `mask` is true.
 
@@ -61,8 +63,11 @@ def adamw(
         >>> tx.update(jnp.zeros(1), tx.init(p), p)[0]
         Array([-0.125], dtype=float32)
     """
+    rescale = scale_by_adam(
+        b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, nu_dtype=nu_dtype, track_age=track_age
+    )
     return chain(
-        scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, nu_dtype=nu_dtype),
+        rescale,
         add_decayed_weights(weight_decay, mask),
         scale_by_learning_rate(learning_rate),
     )
@@ -79,6 +84,7 @@ def nadam(
     *,
     nesterov: bool = True,
     nu_dtype: Dtype = None,
+    track_age: bool = False,
 ) -> GradientTransformation:
     """`adam` with Nesterov's momentum.
 
@@ -90,9 +96,8 @@ def nadam(
         >>> round(float(tx.update(g, tx.init(g))[0][0]), 2)
         -1.33
     """
-    return adam(
-        learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, nu_dtype=nu_dtype
-    )
+    positional = learning_rate, b1, b2, eps, eps_root, mu_dtype
+    return adam(*positional, nesterov=nesterov, nu_dtype=nu_dtype, track_age=track_age)
 
 
 @recipe
@@ -108,6 +113,7 @@ def nadamw(
     *,
     nesterov: bool = True,
     nu_dtype: Dtype = None,
+    track_age: bool = False,
 ) -> GradientTransformation:
     """`adamw` with Nesterov's momentum.
 
@@ -117,4 +123,4 @@ def nadamw(
         -2.33
     """
     positional = learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask
-    return adamw(*positional, nesterov=nesterov, nu_dtype=nu_dtype)
+    return adamw(*positional, nesterov=nesterov, nu_dtype=nu_dtype, track_age=track_age)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
+from graftax._core.age import PREFIX
 from graftax._core.components import Keys, Route, children, is_counter
 from graftax._core.slots import (
     Axes,
@@ -70,7 +71,7 @@ class Unit:
         names = (
             n for n, kind in self.fields.items() if not (isinstance(kind, Slot) and kind.births)
         )
-        return frozenset(names), None if by_fields else self.name.removeprefix("Aged")
+        return frozenset(names), None if by_fields else self.name.removeprefix(PREFIX)
 
     def counter(self) -> tuple[int, Count] | None:
         """The number and declaration of its first step counter."""

@@ -109,6 +109,7 @@ class Summary:
         for action, entries in self._entries.items():
             size = show_bytes(sum(entry.size for entry in entries))
             groups = grouped(entry.path for entry in entries)
+            groups.sort(key=lambda group: -sum(entries[i].size for i in group[1]))
             lines = [
                 f"{pattern}  {_joined([entries[i].detail for i in members])}".rstrip()
                 for pattern, members in groups[:_GROUPS_SHOWN]

@@ -1,16 +1,19 @@
 """Adam's rescaling."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax import Array
 
+from graftax._core.age import aged
 from graftax._core.arguments import Decay, Dtype, NonNegative
-from graftax._core.fill import average, zero_count
+from graftax._core.fill import average
 from graftax._core.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
 from graftax._core.recipe import recipe
 from graftax._core.slots import Count, Slot, declare
-from graftax._core.types import Counter, GradientTransformation, Params, Updates
+from graftax._core.stateful import from_kernel
+from graftax._core.types import Counter, GradientTransformation, Updates
 
 
 @declare(
@@ -24,11 +27,15 @@ class ScaleByAdamState(NamedTuple):
     nu: Updates
 
 
+AgedScaleByAdamState = aged(ScaleByAdamState)
+
+
 @leafwise("update, mu, nu")
 def _adam(
     g: Array,
     mu: Array,
     nu: Array,
+    born: Sequence[Array] | None,
     *,
     b1: Ema,
     b2: Ema,
@@ -36,6 +43,7 @@ def _adam(
     eps_root: Array,
     nesterov: bool,
 ) -> tuple[Array, Array, Array]:
+    b1, b2 = b1.since(born), b2.since(born)
     mu, nu = b1(mu, g), b2(nu, abs_sq(g))
     direction = b1.look_ahead(mu, g) if nesterov else b1.debias(mu)
     return divide(direction, sqrt(b2.debias(nu) + eps_root) + eps), mu, nu
@@ -51,6 +59,7 @@ def scale_by_adam(
     *,
     nesterov: bool = False,
     nu_dtype: Dtype = None,
+    track_age: bool = False,
 ) -> GradientTransformation:
     """Return `m / (sqrt(v + eps_root) + eps)`, for bias-corrected averages of `g` and `|g|^2`.
 
@@ -62,6 +71,8 @@ def scale_by_adam(
         mu_dtype: The dtype of `m`. By default, the parameter's.
         nesterov: Use `m` as it would be one step later, as NAdam does.
         nu_dtype: The dtype of `v`. By default, the parameter's, but bfloat16 is too coarse for it.
+        track_age: Correct each entry's bias by its own age, so that entries that `migrate` adds
+            move as under a fresh optimizer. It costs one integer for each row and column.
 
     Reference:
         Kingma and Ba, 2015, "Adam: a method for stochastic optimization".
@@ -71,17 +82,18 @@ def scale_by_adam(
         >>> tx.update(g, tx.init(g))[0].round(3)
         Array([-1.,  1.], dtype=float32)
     """
-
-    def init(params: Params) -> ScaleByAdamState:
-        mu = average(params, b1, mu_dtype, "mu_dtype")
-        return ScaleByAdamState(zero_count(), mu, average(params, b2, nu_dtype, "nu_dtype"))
-
-    def update(updates: Updates, state: ScaleByAdamState) -> tuple[Updates, ScaleByAdamState]:
-        count = safe_increment(state.count)
-        weights = {"b1": ema_of(b1, count), "b2": ema_of(b2, count)}
-        updates, mu, nu = _adam(
-            updates, state.mu, state.nu, **weights, eps=eps, eps_root=eps_root, nesterov=nesterov
-        )
-        return updates, ScaleByAdamState(count, mu, nu)
-
-    return GradientTransformation(init, update)
+    return from_kernel(
+        _adam,
+        AgedScaleByAdamState if track_age else ScaleByAdamState,
+        lambda params: {
+            "mu": average(params, b1, mu_dtype, "mu_dtype"),
+            "nu": average(params, b2, nu_dtype, "nu_dtype"),
+        },
+        lambda count: {
+            "b1": ema_of(b1, count),
+            "b2": ema_of(b2, count),
+            "eps": eps,
+            "eps_root": eps_root,
+            "nesterov": nesterov,
+        },
+    )

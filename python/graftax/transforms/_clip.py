@@ -67,7 +67,8 @@ def clip_by_global_norm(max_norm: NonNegative) -> GradientTransformation:
 
 @leafwise()
 def _clip_rms(g: Array, *, limit: Array) -> Array:
-    return g * numerics.shrink_factor(numerics.rms(g), limit)
+    factor: Array = numerics.shrink_factor(numerics.rms(g), limit)
+    return g * factor
 
 
 @recipe

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from graftax._core.arguments import Dtype, NonNegative, SizeOrZero, Step
-from graftax._core.fill import average, full, zero_count
+from graftax._core.fill import average, full
 from graftax._core.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, mean, safe_increment, sqrt
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, mean, sqrt
 from graftax._core.recipe import recipe
 from graftax._core.slots import Axes, Count, Shape, Slot, SlotShapes, declare
+from graftax._core.stateful import from_kernel
 from graftax._core.types import Counter, GradientTransformation, Params, Updates
 
 _UNUSED = (1,)
@@ -124,18 +125,16 @@ def scale_by_factored_rms(
     smallest = int(min_dim_size_to_factor) if factored else None
     rows, columns, whole = (functools.partial(_shape, place, smallest) for place in (1, 2, 0))
 
-    def init(params: Params) -> FactoredState:
-        return FactoredState(
-            zero_count(),
-            full(params, 0, nu_dtype, rows),
-            full(params, 0, nu_dtype, columns),
-            average(params, _TYPICAL_DECAY, nu_dtype, "nu_dtype", shape=whole),
-        )
+    def start(params: Params) -> dict[str, Updates]:
+        return {
+            "v_row": full(params, 0, nu_dtype, rows),
+            "v_col": full(params, 0, nu_dtype, columns),
+            "v": average(params, _TYPICAL_DECAY, nu_dtype, "nu_dtype", shape=whole),
+        }
 
-    def update(updates: Updates, state: FactoredState) -> tuple[Updates, FactoredState]:
-        step = state.count - jnp.asarray(step_offset, state.count.dtype)
+    def options(count: Array) -> dict[str, Any]:
+        step = count - 1 - jnp.asarray(step_offset, count.dtype)
         ema = ema_of(decay_rate_fn(step, decay_rate))
-        updates, *slots = _factored(updates, *state[1:], ema=ema, eps=epsilon, smallest=smallest)
-        return updates, FactoredState(safe_increment(state.count), *slots)
+        return {"ema": ema, "eps": epsilon, "smallest": smallest}
 
-    return GradientTransformation(init, update)
+    return from_kernel(_factored, FactoredState, start, options)

@@ -5,12 +5,13 @@ from typing import NamedTuple
 from jax import Array
 
 from graftax._core.arguments import Decay, Dtype, Fraction, check
-from graftax._core.fill import average, zero_count
+from graftax._core.fill import average
 from graftax._core.leafwise import leafwise
-from graftax._core.numerics import Ema, ema_of, safe_increment
+from graftax._core.numerics import Ema, ema_of
 from graftax._core.recipe import recipe
 from graftax._core.slots import Count, Slot, declare
-from graftax._core.types import Counter, GradientTransformation, Params, Updates
+from graftax._core.stateful import from_kernel
+from graftax._core.types import Counter, GradientTransformation, Params
 
 
 @declare(trace=Slot())
@@ -46,15 +47,12 @@ def trace(
         >>> tx.update(g, state)[0]
         Array([1.5], dtype=float32)
     """
-
-    def init(params: Params) -> TraceState:
-        return TraceState(average(params, decay, accumulator_dtype, "accumulator_dtype"))
-
-    def update(updates: Updates, state: TraceState) -> tuple[Updates, TraceState]:
-        updates, total = _trace(updates, state.trace, decay=decay, nesterov=nesterov)
-        return updates, TraceState(total)
-
-    return GradientTransformation(init, update)
+    return from_kernel(
+        _trace,
+        TraceState,
+        lambda params: {"trace": average(params, decay, accumulator_dtype, "accumulator_dtype")},
+        lambda _: {"decay": decay, "nesterov": nesterov},
+    )
 
 
 @declare(count=Count(), ema=Slot())
@@ -89,14 +87,9 @@ def ema(
     """
     if debias:
         check(Decay, "ema", decay=decay)
-
-    def init(params: Params) -> EmaState:
-        slot = average(params, decay, accumulator_dtype, "accumulator_dtype")
-        return EmaState(zero_count(), slot)
-
-    def update(updates: Updates, state: EmaState) -> tuple[Updates, EmaState]:
-        count = safe_increment(state.count)
-        updates, mean = _ema(updates, state.ema, weights=ema_of(decay, count if debias else None))
-        return updates, EmaState(count, mean)
-
-    return GradientTransformation(init, update)
+    return from_kernel(
+        _ema,
+        EmaState,
+        lambda params: {"ema": average(params, decay, accumulator_dtype, "accumulator_dtype")},
+        lambda count: {"weights": ema_of(decay, count if debias else None)},
+    )

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, check
-from graftax._core.fill import average, full, zero_count
+from graftax._core.fill import average, full
 from graftax._core.leafwise import leafwise
-from graftax._core.link import expect_state
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
 from graftax._core.recipe import recipe
 from graftax._core.slots import Count, Slot, declare
-from graftax._core.types import Counter, GradientTransformation, OptState, Params, Updates
+from graftax._core.stateful import from_kernel
+from graftax._core.types import Counter, GradientTransformation, Params, Updates
 
 _SQUARES = Slot(signed=False, mean_of="squared gradient")
 _BIASED_SQUARES = Slot(signed=False, mean_of="squared gradient", debiased_by="decay")
@@ -66,25 +66,14 @@ def _rms(
 def _rescale(
     name: str, cls: Any, decay: Any, initial_scale: Any, dtype: Any, **options: Any
 ) -> GradientTransformation:
-    centred, counted = "mu" in cls._fields, "count" in cls._fields
-    if counted:
+    if "count" in cls._fields:
         check(Decay, name, decay=decay)
 
-    def state_of(**fields: Any) -> OptState:
-        return cls(*(fields[field] for field in cls._fields))
+    def start(params: Params) -> dict[str, Updates]:
+        mu = {"mu": full(params, 0, dtype)} if "mu" in cls._fields else {}
+        return {**mu, "nu": average(params, decay, dtype, "nu_dtype", initial_scale)}
 
-    def init(params: Params) -> OptState:
-        nu = average(params, decay, dtype, "nu_dtype", initial_scale)
-        return state_of(count=zero_count(), mu=full(params, 0, dtype) if centred else None, nu=nu)
-
-    def update(updates: Updates, state: OptState) -> tuple[Updates, OptState]:
-        expect_state(name, state, cls)
-        count = safe_increment(state.count) if counted else None
-        mu = state.mu if centred else None
-        updates, mu, nu = _rms(updates, mu, state.nu, ema=ema_of(decay, count), **options)
-        return updates, state_of(count=count, mu=mu, nu=nu)
-
-    return GradientTransformation(init, update)
+    return from_kernel(_rms, cls, start, lambda count: {"ema": ema_of(decay, count), **options})
 
 
 @recipe
