@@ -1,0 +1,113 @@
+"""Map a function over the per-parameter arrays of a state."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from graftax._core.components import Keys, children
+from graftax._core.errors import first_few
+from graftax._core.link import member
+from graftax._core.slots import Field, Inner, Slot, declaration, elementwise
+from graftax._core.types import OptState, PyTree
+from graftax.tree._mirrors import find_places, is_array, is_hole
+
+
+def map_params(
+    initable: Any,
+    f: Callable[..., Any],
+    state: OptState,
+    /,
+    *rest: PyTree,
+    transform_non_params: Callable[..., Any] | None = None,
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> OptState:
+    """Apply `f` to each array of a state that belongs to one parameter.
+
+    Those are the arrays in declared slots, and in the subtrees of any other state that mirror the
+    parameters. They need not have their parameter's shape, and there may be several for one
+    parameter. Parameters that a mask hides are skipped.
+
+    Args:
+        initable: The transformation that made `state`, or its `init`.
+        f: Called as `f(array, *entries)`, with the parameter's entry in each tree of `rest`.
+        state: The state, or any tree of its structure.
+        *rest: Trees like the parameters.
+        transform_non_params: Applied to every other leaf, such as step counts.
+        is_leaf: Picks the nodes, within slots, that `f` gets whole.
+
+    Example:
+        >>> tx = gx.scale_by_adam()
+        >>> state = tx.init({"w": jnp.ones(2)})
+        >>> gx.tree.map_params(tx, lambda _, axis: axis, state, {"w": "model"},
+        ...                    transform_non_params=lambda _: None)
+        ScaleByAdamState(count=None, mu={'w': 'model'}, nu={'w': 'model'})
+    """
+    init = getattr(initable, "init", initable)
+    if not callable(init):
+        init = member(initable, "tree.map_params: initable").init
+    places = find_places(init, state, rest[0] if rest else None)
+    other = transform_non_params or (lambda leaf: leaf)
+
+    def in_slot(node: Any, entries: Sequence[Any], keys: Keys, parts: bool) -> Any:
+        if (is_leaf and is_leaf(node)) or is_array(node):
+            return f(node, *entries)
+        if is_hole(node):
+            return node
+        below = children(node)
+        columns = [_split(node, below, entry, keys, parts) for entry in entries]
+        rows = zip(below, *columns, strict=True)
+        return _with_children(
+            node, [in_slot(child, own, (*keys, str(step)), parts) for (step, child), *own in rows]
+        )
+
+    def visit(node: Any, keys: Keys, kind: Field | None) -> Any:
+        if isinstance(kind, Slot):
+            regular = kind.axes is elementwise
+            return None if node is None else in_slot(node, rest, keys, parts=not regular)
+        declared = declaration(type(node))
+        if kind is None or isinstance(kind, Inner):
+            if keys in places.mirrors:
+                return in_slot(node, rest, keys, parts=True)
+            kind = None
+        if keys in places.others or is_array(node):
+            return other(node)
+        fields = declared.fields if declared and kind is None else {}
+        results = [
+            visit(child, (*keys, str(step)), fields.get(str(step), kind))
+            for step, child in children(node)
+        ]
+        return _with_children(node, results)
+
+    return visit(state, (), None)
+
+
+def _with_children(node: Any, new: Sequence[Any]) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(node, is_leaf=lambda x: x is not node), new)
+
+
+def _split(
+    node: Any, below: Sequence[tuple[str | int, Any]], entry: Any, keys: Keys, parts: bool
+) -> list[Any]:
+    """What `entry` has for each child of a node in a slot.
+
+    With `parts`, the node may be one parameter's several arrays, which then share its entry.
+    """
+    ours = [str(step) for step, _ in below]
+    theirs = {str(step): child for step, child in children(entry)}
+    if parts and all(is_array(child) for _, child in below):
+        in_sequence = isinstance(node, list | tuple) and type(entry) is not type(node)
+        if in_sequence or not theirs:
+            return [entry] * len(below)
+    if set(ours) == set(theirs):
+        return [theirs[key] for key in ours]
+    sides = ("the state", ours, theirs), ("the extra tree", theirs, set(ours))
+    differences = [
+        f"only {name} has {first_few(extra)}"
+        for name, have, lack in sides
+        if (extra := [repr(key) for key in have if key not in lack])
+    ]
+    raise ValueError(
+        f"tree.map_params: in {'/'.join(keys) or '(the root)'!r}, {'; '.join(differences)}. Give "
+        "each tree after the state one entry for each parameter."
+    )

@@ -1,0 +1,149 @@
+"""Find the parts of a state that mirror the parameters, where no declaration tells."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from graftax._core.align import shape_of, structure_of
+from graftax._core.components import Keys, children, components
+from graftax._core.errors import first_few
+from graftax._core.fill import quietly
+from graftax._core.slots import Inner, Slot, declaration
+from graftax._core.types import MaskedNode, OptState, Params, PyTree
+from graftax._native import leaves_with_keys, owners
+
+
+@jax.tree_util.register_pytree_node_class
+class _Marker:
+    """Parameters without leaves. Whatever `init` maps over them is a marker again."""
+
+    def tree_flatten(self) -> tuple[tuple[()], None]:
+        return (), None
+
+    @classmethod
+    def tree_unflatten(cls, data: None, leaves: Any) -> "_Marker":
+        return cls()
+
+
+class Places(NamedTuple):
+    """Where a state has trees like the parameters, and where `init` puts other arrays."""
+
+    mirrors: set[Keys]
+    others: set[Keys]
+
+
+def is_hole(node: Any) -> bool:
+    """Whether a node stands for a parameter that has no state."""
+    return node is None or type(node).__name__ == MaskedNode.__name__
+
+
+def is_array(node: Any) -> bool:
+    """Whether a node is a leaf to JAX."""
+    return bool(jax.tree_util.all_leaves([node]))
+
+
+def find_places(init: Callable[[Params], OptState], state: OptState, hint: PyTree) -> Places:
+    """Ask `init` or, if it needs real parameters, look for subtrees with their paths.
+
+    Args:
+        init: The function that made `state`.
+        state: The state.
+        hint: A tree like the parameters, or None.
+    """
+    places = Places(set(), set())
+    # An `init` that reads the parameters' keys or values may fail in any way.
+    with contextlib.suppress(Exception), quietly():
+        for keys, node in _walk(init(_Marker()), declared=True):
+            if isinstance(node, _Marker) or is_array(node):
+                (places.mirrors if isinstance(node, _Marker) else places.others).add(keys)
+    known = places.mirrors | places.others
+    unknown = [keys for keys, node in _walk(state, stop=known) if is_array(node)]
+    if not unknown:
+        return places
+    params = next((p for p in _guesses(init, state, hint) if not is_hole(p)), None)
+    if params is None:
+        raise ValueError(
+            "tree.map_params cannot tell whether these belong to parameters: "
+            f"{first_few([repr('/'.join(keys)) for keys in unknown])}. Check that this "
+            "transformation made the state, and declare the state's class with gx.slots.declare."
+        )
+    for keys, node in _walk(state, stop=known):
+        if _mirrors(node, params):
+            places.mirrors.add(keys)
+            known.add(keys)
+    return places
+
+
+def _walk(
+    node: Any, keys: Keys = (), *, declared: bool = False, stop: Any = ()
+) -> Iterator[tuple[Keys, Any]]:
+    """Nodes, outermost first, outside `stop` and, unless `declared`, outside declared fields."""
+    if keys in stop:
+        return
+    found = None if declared else declaration(type(node))
+    if not found:
+        yield keys, node
+    if keys not in stop:
+        for step, child in children(node):
+            if not found or isinstance(found.fields.get(str(step)), Inner):
+                yield from _walk(child, (*keys, str(step)), declared=declared, stop=stop)
+
+
+def _guesses(init: Callable[[Params], OptState], state: OptState, hint: PyTree) -> Iterator[Params]:
+    """Trees with the parameters' paths, the most reliable first."""
+    slots = [
+        _plugged(getattr(found.state, name))
+        for found in components(state)
+        for name, kind in found.fields.items()
+        if isinstance(kind, Slot) and getattr(found.state, name) is not None
+    ]
+    # A lone vector may hold a whole tree, as under `flatten`, and a slot may have several arrays
+    # for each parameter.
+    slots.sort(key=lambda slot: (is_array(slot), len(jax.tree.leaves(slot))))
+    yield from slots[:1]
+    tried = set()
+    for _, node in _walk(state):
+        guess = _plugged(node)
+        if jax.tree.leaves(node) and (outline := _outline(guess)) not in tried:
+            tried.add(outline)
+            if _gives(init, guess, state):
+                yield guess
+    yield _plugged(hint) if hint is not None else None
+
+
+def _plugged(tree: PyTree) -> PyTree:
+    hole = jax.ShapeDtypeStruct((), jnp.float32)
+    return jax.tree.map(lambda x: hole if is_hole(x) else x, tree, is_leaf=is_hole)
+
+
+def _outline(tree: PyTree) -> tuple[Sequence[Any], ...]:
+    keys, leaves = leaves_with_keys(tree)
+    return tuple(keys), tuple(map(shape_of, leaves))
+
+
+def _gives(init: Callable[[Params], OptState], params: Params, state: OptState) -> bool:
+    """Whether `init(params)` has the paths and shapes of `state`, and not for just any `params`."""
+
+    def start(params: Params) -> OptState:
+        with contextlib.suppress(Exception), quietly():
+            return jax.eval_shape(lambda p: init(p), params)
+        return None
+
+    made = start(params)
+    if _outline(made) != _outline(state):
+        return False
+    return bool(structure_of(start([params, params])) != structure_of(made))
+
+
+def _mirrors(node: Any, params: Params) -> bool:
+    if is_array(params):
+        return is_array(node) and shape_of(node) == shape_of(params)
+    if type(node) is not type(params):
+        return False
+    found = owners(params, node)
+    # A chain's state is a tuple too, but its links are states.
+    nested = any(declaration(type(child)) for _, child in children(node))
+    return bool(found) and all(found) and not nested
