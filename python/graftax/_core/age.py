@@ -6,24 +6,21 @@ young as the youngest of its indices, which is exact for growth along any axes.
 
 import collections
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
+from jax import Array
 
 from graftax._core.fill import full
-from graftax._core.slots import Axes, Slot, SlotShapes, declaration, declare
+from graftax._core.numerics import outer
+from graftax._core.per_axis import per_axis, vectors
+from graftax._core.slots import Slot, declaration, declare
 from graftax._core.types import Params, PyTree
 
 PREFIX = "Aged"
 
-
-def _axes(shapes: SlotShapes) -> Axes:
-    return (int(shapes.part[-1]),) if shapes.param and shapes.part else ()
-
-
-BORN = Slot(axes=_axes, signed=False, summary="min", learned=False, births=True)
+BORN = Slot(axes=per_axis, signed=False, summary="min", learned=False, births=True)
 
 
 def aged(cls: type) -> Any:
@@ -38,13 +35,15 @@ def aged(cls: type) -> Any:
 
 def births(params: Params) -> PyTree:
     """The first value of `born`: a vector of zeros for each axis, or one zero for a scalar."""
-    ranks = [max(np.ndim(leaf), 1) for leaf in jax.tree.leaves(params)]
-    by_axis = [
-        full(params, 0, jnp.int32, functools.partial(_along, axis))
-        for axis in range(max(ranks, default=1))
-    ]
-    return jax.tree.map(lambda p, *vectors: vectors[: max(np.ndim(p), 1)], params, *by_axis)
+    return vectors(params, functools.partial(full, dtype=jnp.int32))
 
 
-def _along(axis: int, shape: tuple[int, ...]) -> tuple[int, ...]:
-    return shape[axis : axis + 1]
+def by_age(rising: Callable[[Array], Array], count: Array, born: Sequence[Array] | None) -> Array:
+    """`rising(age)` for each element, with age 1 in its first update. It must never fall with age.
+
+    The result broadcasts against the leaf, and `rising` runs on vectors only.
+    """
+    if born is None:
+        return rising(count)
+    each = [rising(jnp.maximum(count - at, 1)) for at in born]
+    return functools.reduce(jnp.minimum, outer(each))

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -111,20 +112,42 @@ def average(
         **options: Passed on to `full`.
     """
     slot = full(params, value, dtype, **options)
-    if not _QUIET.get() and not isinstance(decay, jax.core.Tracer):
+    if not isinstance(decay, jax.core.Tracer):
         rest = 1 - float(np.max(decay))
-        for used in {leaf.dtype for leaf in jax.tree.leaves(slot)}:
-            # A step of rest * (target - average) is lost once it is under half a unit in the
-            # last place.
-            narrow = is_inexact(used) and used.itemsize < 4
-            if narrow and 0 < _TOLERATED_STALL * rest < float(jnp.finfo(used).eps) / 4:
-                warnings.warn(
-                    f"A moving average with decay {1 - rest:g} stalls in {used}, because its "
-                    f"steps round to nothing. Pass {option}=jnp.float32 to the optimizer.",
-                    PrecisionWarning,
-                    stacklevel=2,
-                )
+        if rest > 0:
+            _warn_of_stall(slot, rest, f"A moving average with decay {1 - rest:g}", option)
     return slot
+
+
+def running_sum(
+    params: Params,
+    dtype: Any,
+    option: str,
+    value: ArrayLike = 0,
+    terms: Any = math.inf,
+    **options: Any,
+) -> PyTree:
+    """Like `average`, for a sum that is cleared after so many `terms`, or never."""
+    slot = full(params, value, dtype, **options)
+    if not isinstance(terms, jax.core.Tracer):
+        _warn_of_stall(slot, 1 / float(np.max(terms)), "A long running sum", option)
+    return slot
+
+
+def _warn_of_stall(slot: PyTree, share: float, what: str, option: str) -> None:
+    if _QUIET.get():
+        return
+    for used in {leaf.dtype for leaf in jax.tree.leaves(slot)}:
+        # A step of share * (target - average) is lost once it is under half a unit in the last
+        # place.
+        narrow = is_inexact(used) and used.itemsize < 4
+        if narrow and _TOLERATED_STALL * share < float(jnp.finfo(used).eps) / 4:
+            warnings.warn(
+                f"{what} stalls in {used}, because its steps round to nothing. "
+                f"Pass {option}=jnp.float32 to the optimizer.",
+                PrecisionWarning,
+                stacklevel=3,
+            )
 
 
 @contextlib.contextmanager

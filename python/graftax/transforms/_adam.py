@@ -1,14 +1,14 @@
 """Adam's rescaling."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
 from graftax._core.age import aged
 from graftax._core.arguments import Decay, Dtype, NonNegative
 from graftax._core.fill import average
-from graftax._core.leafwise import leafwise
+from graftax._core.leafwise import Kernel, leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
 from graftax._core.recipe import recipe
 from graftax._core.slots import Count, Slot, declare
@@ -28,6 +28,28 @@ class ScaleByAdamState(NamedTuple):
 
 
 AgedScaleByAdamState = aged(ScaleByAdamState)
+
+
+def from_moments(
+    kernel: Kernel,
+    cls: Any,
+    b1: Any,
+    b2: Any,
+    mu_dtype: Any,
+    nu_dtype: Any,
+    first_nu: Any = 0,
+    **options: Any,
+) -> GradientTransformation:
+    """A relative of Adam: its kernel gets `b1` and `b2` as `Ema`s, for the slots `mu` and `nu`."""
+    return from_kernel(
+        kernel,
+        cls,
+        lambda params: {
+            "mu": average(params, b1, mu_dtype, "mu_dtype"),
+            "nu": average(params, b2, nu_dtype, "nu_dtype", first_nu),
+        },
+        lambda count: {"b1": ema_of(b1, count), "b2": ema_of(b2, count), **options},
+    )
 
 
 @leafwise("update, mu, nu")
@@ -82,18 +104,6 @@ def scale_by_adam(
         >>> tx.update(g, tx.init(g))[0].round(3)
         Array([-1.,  1.], dtype=float32)
     """
-    return from_kernel(
-        _adam,
-        AgedScaleByAdamState if track_age else ScaleByAdamState,
-        lambda params: {
-            "mu": average(params, b1, mu_dtype, "mu_dtype"),
-            "nu": average(params, b2, nu_dtype, "nu_dtype"),
-        },
-        lambda count: {
-            "b1": ema_of(b1, count),
-            "b2": ema_of(b2, count),
-            "eps": eps,
-            "eps_root": eps_root,
-            "nesterov": nesterov,
-        },
-    )
+    cls = AgedScaleByAdamState if track_age else ScaleByAdamState
+    options = {"eps": eps, "eps_root": eps_root, "nesterov": nesterov}
+    return from_moments(_adam, cls, b1, b2, mu_dtype, nu_dtype, **options)

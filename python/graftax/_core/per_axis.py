@@ -1,0 +1,28 @@
+"""Slots that keep one vector for each axis of a parameter, or one number for a scalar."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from graftax._core.slots import Axes, Shape, SlotShapes
+from graftax._core.types import Params, PyTree
+
+
+def per_axis(shapes: SlotShapes) -> Axes:
+    """The layout of such a slot."""
+    return (int(shapes.part[-1]),) if shapes.param and shapes.part else ()
+
+
+def vectors(params: Params, fill: Callable[..., PyTree], container: type = tuple) -> PyTree:
+    """The first value of such a slot. `fill(params, shape=...)` is `fill.full` or one like it."""
+    ranks = [max(np.ndim(leaf), 1) for leaf in jax.tree.leaves(params)]
+    by_axis = [
+        fill(params, shape=functools.partial(_along, axis)) for axis in range(max(ranks, default=1))
+    ]
+    return jax.tree.map(lambda p, *each: container(each[: max(np.ndim(p), 1)]), params, *by_axis)
+
+
+def _along(axis: int, shape: Shape) -> Shape:
+    return shape[axis : axis + 1]

@@ -1,0 +1,112 @@
+"""Optimizers that choose a step size for each leaf."""
+
+from collections.abc import Callable
+from typing import Any
+
+from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, Rate, Real
+from graftax._core.numerics import widen
+from graftax._core.recipe import recipe
+from graftax._core.types import GradientTransformation, MaskOrFn
+from graftax.combinators._chain import chain
+from graftax.transforms._adam import scale_by_adam
+from graftax.transforms._decay import add_decayed_weights
+from graftax.transforms._layerwise import scale_by_trust_ratio
+from graftax.transforms._novograd import scale_by_novograd
+from graftax.transforms._scale import scale_by_learning_rate
+
+
+@recipe
+def lamb(
+    learning_rate: Rate,
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-6,
+    eps_root: NonNegative = 0.0,
+    weight_decay: Rate = 0.0,
+    mask: MaskOrFn = None,
+    *,
+    mu_dtype: Dtype = None,
+    nu_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """`adamw`'s step, rescaled for each leaf to a norm of `learning_rate * |p|`.
+
+    Reference:
+        You et al., 2020, "Large batch optimization for deep learning: training BERT in 76 minutes".
+
+    Example:
+        >>> tx, p = gx.lamb(0.5), jnp.array([3.0, 4.0])
+        >>> tx.update(jnp.array([-8.0, 0.0]), tx.init(p), p)[0].round(3).max()
+        Array(2.5, dtype=float32)
+    """
+    return chain(
+        scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nu_dtype=nu_dtype, track_age=track_age),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_trust_ratio(),
+        scale_by_learning_rate(learning_rate),
+    )
+
+
+@recipe
+def novograd(
+    learning_rate: Rate,
+    b1: Fraction = 0.9,
+    b2: Fraction = 0.25,
+    eps: NonNegative = 1e-6,
+    eps_root: NonNegative = 0.0,
+    weight_decay: Real = 0.0,
+    *,
+    mu_dtype: Dtype = None,
+    nu_dtype: Dtype = None,
+) -> GradientTransformation:
+    """Momentum SGD on gradients divided by their leaf's recent norm. See `scale_by_novograd`.
+
+    Example:
+        >>> tx, g = gx.novograd(0.5), jnp.array([-8.0])
+        >>> tx.update(g, tx.init(g), g)[0].round(3)
+        Array([0.5], dtype=float32)
+    """
+    rescale = scale_by_novograd(b1, b2, eps, eps_root, weight_decay, mu_dtype, nu_dtype=nu_dtype)
+    return chain(rescale, scale_by_learning_rate(learning_rate))
+
+
+def _shrunk_rate(rate: Any) -> Any:
+    return rate / (1 + rate * rate) ** 0.5
+
+
+def _shrinkage(rate: Any) -> Any:
+    """`1 / sqrt(1 + rate**2) - 1`, in a form that does not round to zero for a small rate."""
+    root = (1 + rate * rate) ** 0.5
+    return -rate * rate / (root * (1 + root))
+
+
+@recipe
+def fromage(learning_rate: Rate, min_norm: NonNegative = 1e-6) -> GradientTransformation:
+    """Move each leaf to `(p - lr * g * |p| / |g|) / sqrt(1 + lr**2)`.
+
+    Args:
+        learning_rate: `lr`, a number or a schedule.
+        min_norm: A floor for both norms.
+
+    Reference:
+        Bernstein et al., 2020, "On the distance between two neural networks and the stability of
+        learning".
+
+    Example:
+        >>> tx, p = gx.fromage(0.75), jnp.array([5.0, 0.0])
+        >>> updates, _ = tx.update(jnp.array([0.0, -1.0]), tx.init(p), p)
+        >>> gx.apply_updates(p, updates).round(3)
+        Array([4., 3.], dtype=float32)
+    """
+
+    def of_rate(function: Callable[[Any], Any]) -> Any:
+        if callable(learning_rate):
+            return lambda count: function(widen(learning_rate(count)))
+        is_python = isinstance(learning_rate, int | float)
+        return function(learning_rate if is_python else widen(learning_rate))
+
+    return chain(
+        scale_by_trust_ratio(min_norm),
+        scale_by_learning_rate(of_rate(_shrunk_rate)),
+        add_decayed_weights(of_rate(_shrinkage)),
+    )

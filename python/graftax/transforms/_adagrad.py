@@ -1,0 +1,105 @@
+"""AdaGrad's rescaling, and AdaDelta's, which grew out of it."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from graftax._core.arguments import Dtype, Fraction, NonNegative
+from graftax._core.fill import average, running_sum
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
+from graftax._core.recipe import recipe
+from graftax._core.slots import Slot, declare
+from graftax._core.stateful import from_kernel
+from graftax._core.types import GradientTransformation, Params, Updates
+
+
+@declare(["initial_accumulator_value"], sum_of_squares=Slot(signed=False))
+class ScaleByRssState(NamedTuple):
+    """The sum of all squared gradients so far."""
+
+    sum_of_squares: Updates
+
+
+@leafwise("update, sum_of_squares")
+def _rss(g: Array, sum_of_squares: Array, *, eps: Array) -> tuple[Array, Array]:
+    sum_of_squares = sum_of_squares + abs_sq(g)
+    return divide(g, sqrt(sum_of_squares + eps)), sum_of_squares
+
+
+@recipe
+def scale_by_rss(
+    initial_accumulator_value: NonNegative = 0.1,
+    eps: NonNegative = 1e-7,
+    *,
+    accumulator_dtype: Dtype = None,
+) -> GradientTransformation:
+    """Return `g / sqrt(s + eps)`, where `s` is the sum of `|g|^2` over all steps.
+
+    Args:
+        initial_accumulator_value: The first value of `s`.
+        eps: Added under the root.
+        accumulator_dtype: The dtype of `s`. By default, the parameter's.
+
+    Reference:
+        Duchi et al., 2011, "Adaptive subgradient methods for online learning and stochastic
+        optimization".
+
+    Example:
+        >>> tx, g = gx.scale_by_rss(12.0), jnp.array([2.0])
+        >>> tx.update(g, tx.init(g))[0]
+        Array([0.5], dtype=float32)
+    """
+
+    def start(params: Params) -> dict[str, Updates]:
+        total = running_sum(
+            params, accumulator_dtype, "accumulator_dtype", initial_accumulator_value
+        )
+        return {"sum_of_squares": total}
+
+    return from_kernel(_rss, ScaleByRssState, start, lambda _: {"eps": eps})
+
+
+@declare(e_g=Slot(signed=False, mean_of="squared gradient"), e_x=Slot(signed=False))
+class ScaleByAdaDeltaState(NamedTuple):
+    """Moving averages of the squared gradient, and of the squared step."""
+
+    e_g: Updates
+    e_x: Updates
+
+
+@leafwise("update, e_g, e_x")
+def _adadelta(g: Array, e_g: Array, e_x: Array, *, rho: Ema, eps: Array) -> tuple[Array, ...]:
+    e_g = rho(e_g, abs_sq(g))
+    step = g * divide(sqrt(e_x + eps), sqrt(e_g + eps))
+    return step, e_g, rho(e_x, abs_sq(step))
+
+
+@recipe
+def scale_by_adadelta(
+    rho: Fraction = 0.9, eps: NonNegative = 1e-6, *, accumulator_dtype: Dtype = None
+) -> GradientTransformation:
+    """Return `x = g * sqrt(e_x + eps) / sqrt(e_g + eps)`, for averages of `|x|^2` and `|g|^2`.
+
+    Args:
+        rho: The decay of both averages.
+        eps: Added under both roots. It sets the size of the first steps.
+        accumulator_dtype: The dtype of the averages. By default, the parameter's.
+
+    Reference:
+        Zeiler, 2012, "ADADELTA: an adaptive learning rate method".
+
+    Example:
+        >>> tx, g = gx.scale_by_adadelta(rho=0.25, eps=1.0), jnp.array([2.0])
+        >>> tx.update(g, tx.init(g))[0]
+        Array([1.], dtype=float32)
+    """
+    return from_kernel(
+        _adadelta,
+        ScaleByAdaDeltaState,
+        lambda params: {
+            name: average(params, rho, accumulator_dtype, "accumulator_dtype")
+            for name in ScaleByAdaDeltaState._fields
+        },
+        lambda _: {"rho": ema_of(rho), "eps": eps},
+    )

@@ -1,0 +1,105 @@
+"""Adan's rescaling."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from graftax._core.age import aged, births, by_age
+from graftax._core.arguments import Decay, Dtype, NonNegative
+from graftax._core.fill import average, full, zero_count
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt
+from graftax._core.recipe import recipe
+from graftax._core.slots import Count, Slot, declare
+from graftax._core.types import Counter, GradientTransformation, OptState, Params, Updates
+
+
+@declare(
+    m=Slot(), v=Slot(), n=Slot(signed=False, debiased_by="b3"), g=Slot(), t=Count(restarts=True)
+)
+class ScaleByAdanState(NamedTuple):
+    """Adan's three moving averages, the last gradient `g`, and the step count `t`."""
+
+    m: Updates
+    v: Updates
+    n: Updates
+    g: Updates
+    t: Counter
+
+
+AgedScaleByAdanState = aged(ScaleByAdanState)
+
+
+@leafwise("update, m, v, n, last")
+def _adan(
+    g: Array,
+    m: Array,
+    v: Array,
+    n: Array,
+    last: Array,
+    born: Sequence[Array] | None,
+    *,
+    t: Array,
+    b1: Ema,
+    b2: Ema,
+    b3: Ema,
+    eps: Array,
+    eps_root: Array,
+) -> tuple[Array, ...]:
+    b1, b2, b3 = b1.since(born), b2.since(born), b3.since(born)
+    change = jnp.where(by_age(lambda age: age > 1, t, born), g - last, 0)
+    m, v, n = b1(m, g), b2(v, change), b3(n, abs_sq(g + b2.rest * change))
+    direction = b1.debias(m) + b2.rest * b2.debias(v)
+    return divide(direction, sqrt(b3.debias(n) + eps_root) + eps), m, v, n, g
+
+
+@recipe
+def scale_by_adan(
+    b1: Decay = 0.98,
+    b2: Decay = 0.92,
+    b3: Decay = 0.99,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    *,
+    accumulator_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """Return `(m + (1 - b2) * v) / (sqrt(n + eps_root) + eps)`, for three bias-corrected averages.
+
+    Args:
+        b1: The decay of `m`, the average of `g`.
+        b2: The decay of `v`, the average of `d`, which is `g` less the gradient before it.
+        b3: The decay of `n`, the average of `|g + (1 - b2) * d|^2`.
+        eps: Added to the root.
+        eps_root: Added under the root.
+        accumulator_dtype: The dtype of the averages. By default, the parameter's.
+        track_age: See `scale_by_adam`.
+
+    Reference:
+        Xie et al., 2022, "Adan: adaptive Nesterov momentum algorithm for faster optimizing deep
+        models".
+
+    Example:
+        >>> tx, g = gx.scale_by_adan(), jnp.array([-30.0, 0.02])
+        >>> tx.update(g, tx.init(g))[0].round(3)
+        Array([-1.,  1.], dtype=float32)
+    """
+    cls: Any = AgedScaleByAdanState if track_age else ScaleByAdanState
+    decays = {"b1": b1, "b2": b2, "b3": b3}
+
+    def init(params: Params) -> OptState:
+        m, v, n = (average(params, b, accumulator_dtype, "accumulator_dtype") for b in (b1, b2, b3))
+        return cls(m, v, n, full(params), zero_count(), *([births(params)] if track_age else []))
+
+    # `from_kernel` cannot serve, as it takes `g` for the gradient and `count` for the counter.
+    def update(updates: Updates, state: OptState) -> tuple[Updates, OptState]:
+        t = safe_increment(state.t)
+        emas = {name: ema_of(decay, t) for name, decay in decays.items()}
+        slots = state.m, state.v, state.n, state.g, getattr(state, "born", None)
+        updates, *new = _adan(updates, *slots, t=t, eps=eps, eps_root=eps_root, **emas)
+        return updates, cls(*new, t, *state[5:])
+
+    update.__annotations__["state"] = cls
+    return GradientTransformation(init, update)

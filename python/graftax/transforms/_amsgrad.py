@@ -1,0 +1,98 @@
+"""AMSGrad's rescaling."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from graftax._core.age import aged
+from graftax._core.arguments import Decay, Dtype, NonNegative
+from graftax._core.fill import average, full
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
+from graftax._core.recipe import recipe
+from graftax._core.slots import Count, Slot, declare
+from graftax._core.stateful import from_kernel
+from graftax._core.types import Counter, GradientTransformation, Updates
+
+
+@declare(
+    count=Count(),
+    mu=Slot(),
+    nu=Slot(signed=False, mean_of="squared gradient", debiased_by="b2"),
+    nu_max=Slot(signed=False),
+)
+class ScaleByAmsgradState(NamedTuple):
+    """Adam's averages, and the largest second moment so far."""
+
+    count: Counter
+    mu: Updates
+    nu: Updates
+    nu_max: Updates
+
+
+AgedScaleByAmsgradState = aged(ScaleByAmsgradState)
+
+
+@leafwise("update, mu, nu, nu_max")
+def _amsgrad(
+    g: Array,
+    mu: Array,
+    nu: Array,
+    nu_max: Array,
+    born: Sequence[Array] | None,
+    *,
+    b1: Ema,
+    b2: Ema,
+    eps: Array,
+    eps_root: Array,
+) -> tuple[Array, Array, Array, Array]:
+    b1, b2 = b1.since(born), b2.since(born)
+    mu, nu = b1(mu, g), b2(nu, abs_sq(g))
+    nu_max = jnp.maximum(nu_max.real, b2.debias(nu).real)
+    return divide(b1.debias(mu), sqrt(nu_max + eps_root) + eps), mu, nu, nu_max
+
+
+@recipe
+def scale_by_amsgrad(
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    mu_dtype: Dtype = None,
+    bias_correction_mu: bool = True,
+    bias_correction_nu: bool = True,
+    *,
+    nu_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """`scale_by_adam`, with the largest `v` so far in place of the latest.
+
+    The paper corrects the bias of neither average: for that, turn both `bias_correction_mu` and
+    `bias_correction_nu` off. `nu_dtype` is the maximum's dtype too.
+
+    Reference:
+        Reddi et al., 2018, "On the convergence of Adam and beyond".
+
+    Example:
+        >>> tx, g = gx.scale_by_amsgrad(b1=0.0, b2=0.0), jnp.array([4.0])
+        >>> _, state = tx.update(g, tx.init(g))
+        >>> tx.update(g / 2, state)[0]
+        Array([0.5], dtype=float32)
+    """
+    return from_kernel(
+        _amsgrad,
+        AgedScaleByAmsgradState if track_age else ScaleByAmsgradState,
+        lambda params: {
+            "mu": average(params, b1, mu_dtype, "mu_dtype"),
+            "nu": average(params, b2, nu_dtype, "nu_dtype"),
+            "nu_max": full(params, 0, nu_dtype),
+        },
+        lambda count: {
+            "b1": ema_of(b1, count if bias_correction_mu else None),
+            "b2": ema_of(b2, count if bias_correction_nu else None),
+            "eps": eps,
+            "eps_root": eps_root,
+        },
+    )

@@ -1,0 +1,77 @@
+"""AdaBelief's rescaling."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax import Array
+
+from graftax._core.age import aged
+from graftax._core.arguments import Decay, Dtype, NonNegative
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import Ema, abs_sq, divide, sqrt
+from graftax._core.recipe import recipe
+from graftax._core.slots import Count, Slot, declare
+from graftax._core.types import Counter, GradientTransformation, Updates
+from graftax.transforms._adam import from_moments
+
+
+@declare(count=Count(), mu=Slot(), nu=Slot(signed=False, debiased_by="b2"))
+class ScaleByBeliefState(NamedTuple):
+    """Moving averages of the gradient, and of its squared distance from that average."""
+
+    count: Counter
+    mu: Updates
+    nu: Updates
+
+
+AgedScaleByBeliefState = aged(ScaleByBeliefState)
+
+
+@leafwise("update, mu, nu")
+def _belief(
+    g: Array,
+    mu: Array,
+    nu: Array,
+    born: Sequence[Array] | None,
+    *,
+    b1: Ema,
+    b2: Ema,
+    eps: Array,
+    eps_root: Array,
+    nesterov: bool,
+) -> tuple[Array, Array, Array]:
+    b1, b2 = b1.since(born), b2.since(born)
+    mu = b1(mu, g)
+    nu = b2(nu, abs_sq(g - mu)) + eps_root
+    direction = b1.look_ahead(mu, g) if nesterov else b1.debias(mu)
+    return divide(direction, sqrt(b2.debias(nu)) + eps), mu, nu
+
+
+@recipe
+def scale_by_belief(
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-16,
+    eps_root: NonNegative = 1e-16,
+    *,
+    nesterov: bool = False,
+    mu_dtype: Dtype = None,
+    nu_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """Return `m / (sqrt(s) + eps)`, for bias-corrected averages of `g` and of `|g - m|^2`.
+
+    `eps_root` is added to the stored `s` at every step. The other arguments are `scale_by_adam`'s.
+
+    Reference:
+        Zhuang et al., 2020, "AdaBelief optimizer: adapting stepsizes by the belief in observed
+        gradients".
+
+    Example:
+        >>> tx, g = gx.scale_by_belief(b1=0.5), jnp.array([3.0])
+        >>> tx.update(g, tx.init(g))[0].round(3)
+        Array([2.], dtype=float32)
+    """
+    cls = AgedScaleByBeliefState if track_age else ScaleByBeliefState
+    options = {"eps": eps, "eps_root": eps_root, "nesterov": nesterov}
+    return from_moments(_belief, cls, b1, b2, mu_dtype, nu_dtype, **options)

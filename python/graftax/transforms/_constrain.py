@@ -1,0 +1,61 @@
+"""Keep updates, and the parameters that they lead to, among the values that are allowed."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from graftax._core.fill import full
+from graftax._core.leafwise import leafwise
+from graftax._core.recipe import recipe
+from graftax._core.slots import Slot, declare, per_leaf
+from graftax._core.stateful import from_kernel
+from graftax._core.stateless import of_updates_and_params
+from graftax._core.types import GradientTransformation, Updates
+
+
+@leafwise()
+def _nonnegative(g: Array, p: Array) -> Array:
+    return jnp.where(p + g < 0, -p, g)
+
+
+@recipe
+def keep_params_nonnegative() -> GradientTransformation:
+    """Change any step that would end below zero to end at zero. Put it last in a chain.
+
+    Example:
+        >>> steps, p = jnp.array([-3.0, -0.5]), jnp.ones(2)
+        >>> gx.keep_params_nonnegative().update(steps, gx.EmptyState(), p)[0]
+        Array([-1. , -0.5], dtype=float32)
+    """
+    return of_updates_and_params(_nonnegative)
+
+
+@declare(found_nan=Slot(axes=per_leaf, signed=False, learned=False))
+class ZeroNansState(NamedTuple):
+    """For each leaf, whether its last update held a NaN."""
+
+    found_nan: Updates
+
+
+@leafwise("update, found_nan", state=ZeroNansState)
+def _zero_nans(g: Array, found_nan: Array) -> tuple[Array, Array]:
+    return jnp.where(jnp.isnan(g), 0, g), jnp.isnan(g).any()
+
+
+@recipe
+def zero_nans() -> GradientTransformation:
+    """Replace NaNs with zeros, and record in the state which leaves had any. Infinities pass.
+
+    Example:
+        >>> tx, g = gx.zero_nans(), jnp.array([jnp.nan, 2.0])
+        >>> updates, state = tx.update(g, tx.init(g))
+        >>> updates.tolist(), bool(state.found_nan)
+        ([0.0, 2.0], True)
+    """
+    return from_kernel(
+        _zero_nans,
+        ZeroNansState,
+        lambda params: {"found_nan": full(params, False, bool, lambda _: ())},
+        lambda _: {},
+    )

@@ -1,0 +1,53 @@
+"""Give updates a zero mean, or a fixed norm."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from graftax._core.arguments import NonNegative, Real
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import divide
+from graftax._core.recipe import recipe
+from graftax._core.stateless import of_updates
+from graftax._core.types import GradientTransformation
+from graftax.transforms._clip import global_norm
+
+
+@leafwise()
+def _centralize(g: Array) -> Array:
+    if g.ndim < 2 or not g.size:
+        return g
+    return g - jnp.mean(g, tuple(range(1, g.ndim)), keepdims=True)
+
+
+@recipe
+def centralize() -> GradientTransformation:
+    """Subtract from each slice `g[i]` its mean. Vectors and scalars pass unchanged.
+
+    Reference:
+        Yong et al., 2020, "Gradient centralization: a new optimization technique for deep neural
+        networks".
+
+    Example:
+        >>> gx.centralize().update(jnp.array([[1.0, 3.0]]), gx.EmptyState())[0]
+        Array([[-1.,  1.]], dtype=float32)
+    """
+    return of_updates(_centralize)
+
+
+@leafwise()
+def _normalize(g: Array, *, size: Array, target: Array, eps: Array) -> Array:
+    return g * divide(target, size + eps)
+
+
+@recipe
+def normalize_by_update_norm(
+    scale_factor: Real = 1.0, eps: NonNegative = 1e-6
+) -> GradientTransformation:
+    """Multiply all updates by one factor, `scale_factor / (global_norm(updates) + eps)`.
+
+    Example:
+        >>> tx = gx.normalize_by_update_norm(2.5, eps=0.0)
+        >>> tx.update(jnp.array([3.0, 4.0]), gx.EmptyState())[0]
+        Array([1.5, 2. ], dtype=float32)
+    """
+    return of_updates(lambda g: _normalize(g, size=global_norm(g), target=scale_factor, eps=eps))

@@ -1,0 +1,81 @@
+"""NovoGrad's rescaling."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from graftax._core.arguments import Dtype, Fraction, NonNegative, Real
+from graftax._core.fill import average
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import Ema, divide, ema_of, sqrt, sum_sq
+from graftax._core.recipe import recipe
+from graftax._core.slots import Count, Slot, declare, per_leaf
+from graftax._core.stateful import from_kernel
+from graftax._core.types import Counter, GradientTransformation, Updates
+
+
+@declare(count=Count(restarts=True), mu=Slot(), nu=Slot(axes=per_leaf, signed=False, summary="sum"))
+class ScaleByNovogradState(NamedTuple):
+    """The momentum, and for each leaf a moving average of the gradient's squared norm."""
+
+    count: Counter
+    mu: Updates
+    nu: Updates
+
+
+@leafwise("update, mu, nu", state=ScaleByNovogradState)
+def _novograd(
+    g: Array,
+    p: Array,
+    mu: Array,
+    nu: Array,
+    *,
+    first: Array,
+    b1: Array,
+    b2: Ema,
+    eps: Array,
+    eps_root: Array,
+    decay: Array,
+) -> tuple[Array, Array, Array]:
+    square = sum_sq(g)
+    nu = jnp.where(first, square, b2(nu.real, square))
+    mu = jnp.where(first, 0, b1) * mu + g * divide(1.0, sqrt(nu + eps_root) + eps) + decay * p
+    return mu, mu, nu
+
+
+@recipe
+def scale_by_novograd(
+    b1: Fraction = 0.9,
+    b2: Fraction = 0.25,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    weight_decay: Real = 0.0,
+    mu_dtype: Dtype = None,
+    *,
+    nu_dtype: Dtype = None,
+) -> GradientTransformation:
+    """Return `m = b1 * m + g / (sqrt(v + eps_root) + eps) + weight_decay * p`.
+
+    `v` is one number for each leaf: a moving average of the squared norm of `g`, with the decay
+    `b2`, that starts at its first value. `mu_dtype` and `nu_dtype` are the dtypes of `m` and `v`.
+
+    Reference:
+        Ginsburg et al., 2019, "Stochastic gradient methods with layer-wise adaptive moments for
+        training of deep networks".
+
+    Example:
+        >>> tx, g = gx.scale_by_novograd(), jnp.array([0.0, 8.0])
+        >>> tx.update(g, tx.init(g), g)[0]
+        Array([0., 1.], dtype=float32)
+    """
+    options = {"b1": b1, "eps": eps, "eps_root": eps_root, "decay": weight_decay}
+    return from_kernel(
+        _novograd,
+        ScaleByNovogradState,
+        lambda params: {
+            "mu": average(params, b1, mu_dtype, "mu_dtype"),
+            "nu": average(params, b2, nu_dtype, "nu_dtype", shape=lambda _: ()),
+        },
+        lambda count: {"first": count == 1, "b2": ema_of(b2), **options},
+    )

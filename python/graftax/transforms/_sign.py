@@ -1,0 +1,169 @@
+"""Steps that take only their direction from the gradient: its sign, Lion and Rprop."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from graftax._core.arguments import Dtype, Fraction, NonNegative, Real
+from graftax._core.fill import average, full
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import Ema, ema_of
+from graftax._core.recipe import recipe
+from graftax._core.slots import Count, Slot, declare
+from graftax._core.stateful import from_kernel
+from graftax._core.stateless import of_updates
+from graftax._core.types import Counter, GradientTransformation, Updates
+
+
+@leafwise()
+def _sign(g: Array) -> Array:
+    return jnp.sign(g)
+
+
+@recipe
+def scale_by_sign() -> GradientTransformation:
+    """Replace each element by its sign: -1, 0 or 1.
+
+    Example:
+        >>> gx.scale_by_sign().update(jnp.array([-3.0, 0.0, 0.1]), gx.EmptyState())[0]
+        Array([-1.,  0.,  1.], dtype=float32)
+    """
+    return of_updates(_sign)
+
+
+@declare(count=Count(), mu=Slot())
+class ScaleByLionState(NamedTuple):
+    """The moving average of the gradient."""
+
+    count: Counter
+    mu: Updates
+
+
+@leafwise("update, mu")
+def _lion(g: Array, mu: Array, *, b1: Ema, b2: Ema, mode: str, beta: Array) -> tuple[Array, Array]:
+    c = b1(mu, g)
+    if mode == "smooth":
+        step = jnp.tanh(beta * c)
+    elif mode == "refined":
+        step = jnp.where(jnp.abs(c) < 1, c, jnp.sign(c))
+    else:
+        step = jnp.sign(c)
+    return step, b2(mu, g)
+
+
+@recipe
+def scale_by_lion(
+    b1: Fraction = 0.9,
+    b2: Fraction = 0.99,
+    mu_dtype: Dtype = None,
+    *,
+    mode: str = "hard",
+    smooth_beta: Real = 1.0,
+) -> GradientTransformation:
+    """Return the sign of `c = b1 * m + (1 - b1) * g`, and then move `m` towards `g`.
+
+    Args:
+        b1: The weight of `m` in `c`.
+        b2: The decay of `m`.
+        mu_dtype: The dtype of `m`. By default, the parameter's.
+        mode: "hard" for the sign, "smooth" for `tanh(smooth_beta * c)`, or "refined" for `c`
+            clipped to `[-1, 1]`.
+        smooth_beta: The slope at zero of the "smooth" mode.
+
+    Reference:
+        Chen et al., 2023, "Symbolic discovery of optimization algorithms".
+
+    Example:
+        >>> tx, g = gx.scale_by_lion(), jnp.array([-30.0, 0.02])
+        >>> tx.update(g, tx.init(g))[0]
+        Array([-1.,  1.], dtype=float32)
+    """
+    if mode not in ("hard", "smooth", "refined"):
+        raise ValueError(
+            f"scale_by_lion: mode must be 'hard', 'smooth' or 'refined', but got {mode!r}."
+        )
+    return from_kernel(
+        _lion,
+        ScaleByLionState,
+        lambda params: {"mu": average(params, b2, mu_dtype, "mu_dtype")},
+        lambda _: {"b1": ema_of(b1), "b2": ema_of(b2), "mode": mode, "beta": smooth_beta},
+    )
+
+
+@declare(["learning_rate"], step_sizes=Slot(signed=False), prev_updates=Slot())
+class ScaleByRpropState(NamedTuple):
+    """Each element's step size, and the signed step that the last gradient chose."""
+
+    step_sizes: Updates
+    prev_updates: Updates
+
+
+@leafwise("update, step_sizes, prev_updates")
+def _rprop(
+    g: Array,
+    step_sizes: Array,
+    prev_updates: Array,
+    *,
+    shrink: Array,
+    grow: Array,
+    least: Array,
+    most: Array,
+) -> tuple[Array, Array, Array]:
+    if jnp.iscomplexobj(g):
+        raise ValueError("scale_by_rprop needs real gradients. Split complex parameters in two.")
+    # The product of the values themselves could underflow to zero.
+    agreement = jnp.sign(g) * jnp.sign(prev_updates)
+    adapted = jnp.clip(step_sizes * jnp.where(agreement > 0, grow, shrink), least, most)
+    step_sizes = jnp.where(agreement == 0, step_sizes, adapted)
+    taken, chosen = (
+        jnp.where(agreement < 0, 0, x) for x in (prev_updates, step_sizes * jnp.sign(g))
+    )
+    return taken, step_sizes, chosen
+
+
+@recipe
+def scale_by_rprop(
+    learning_rate: NonNegative,
+    eta_minus: NonNegative = 0.5,
+    eta_plus: NonNegative = 1.2,
+    min_step_size: NonNegative = 1e-6,
+    max_step_size: NonNegative = 50.0,
+) -> GradientTransformation:
+    """Give each element a step size, which grows for as long as its gradient keeps its sign.
+
+    A step is taken one update after it is chosen, and only if the sign has not flipped by then.
+    So the first update is zero.
+
+    Args:
+        learning_rate: The first step size.
+        eta_minus: Multiplies a step size when the sign flips.
+        eta_plus: Multiplies a step size when the sign holds.
+        min_step_size: The least that a step size can shrink to.
+        max_step_size: The most that a step size can grow to.
+
+    Reference:
+        Igel and Hüsken, 2000, "Improving the Rprop learning algorithm".
+
+    Example:
+        >>> tx, g = gx.scale_by_rprop(0.25, eta_plus=2.0), jnp.array([7.0])
+        >>> _, state = tx.update(g, tx.init(g))
+        >>> tx.update(g, state)[1].step_sizes
+        Array([0.5], dtype=float32)
+    """
+    traced = any(isinstance(x, jax.core.Tracer) for x in (min_step_size, max_step_size))
+    if not traced and np.any(np.greater(min_step_size, max_step_size)):
+        raise ValueError("scale_by_rprop: min_step_size must be at most max_step_size.")
+    return from_kernel(
+        _rprop,
+        ScaleByRpropState,
+        lambda params: {"step_sizes": full(params, learning_rate), "prev_updates": full(params)},
+        lambda _: {
+            "shrink": eta_minus,
+            "grow": eta_plus,
+            "least": min_step_size,
+            "most": max_step_size,
+        },
+    )

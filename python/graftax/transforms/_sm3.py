@@ -1,0 +1,78 @@
+"""SM3's rescaling: AdaGrad with one accumulator for each row and column."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from graftax._core.arguments import Dtype, Fraction, NonNegative
+from graftax._core.fill import average, running_sum
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, outer, sqrt
+from graftax._core.per_axis import per_axis, vectors
+from graftax._core.recipe import recipe
+from graftax._core.slots import Slot, declare
+from graftax._core.stateful import from_kernel
+from graftax._core.types import GradientTransformation, Params, Updates
+
+
+@declare(mu=Slot(axes=per_axis, signed=False, summary="max"), nu=Slot())
+class ScaleBySM3State(NamedTuple):
+    """Bounds on the summed squares, as a list with a vector per axis, and the momentum `nu`."""
+
+    mu: Updates
+    nu: Updates
+
+
+@leafwise("update, mu, nu", state=ScaleBySM3State)
+def _sm3(
+    g: Array, mu: list[Array], nu: Array, *, b1: Ema, b2: Ema, eps: Array
+) -> tuple[Array, list[Array], Array]:
+    bound = functools.reduce(jnp.minimum, outer([vector.real for vector in mu]))
+    total = b2.decay * bound + jnp.where(b2.rest == 0, 1, b2.rest) * abs_sq(g).real
+    others = [tuple(a for a in range(g.ndim) if a != axis) for axis in range(len(mu))]
+    nu = b1(nu, divide(g, sqrt(total + eps)))
+    return nu, [jnp.max(total, axes, initial=0) for axes in others], nu
+
+
+@recipe
+def scale_by_sm3(
+    b1: Fraction = 0.9,
+    b2: Fraction = 1.0,
+    eps: NonNegative = 1e-8,
+    *,
+    accumulator_dtype: Dtype = None,
+) -> GradientTransformation:
+    """Return a moving average of `g / sqrt(s + eps)`, where `s` bounds the sum of `|g|^2`.
+
+    Only the largest `s` of each slice along each axis is stored. An element's `s` goes on from the
+    least of those that cover it.
+
+    Args:
+        b1: The decay of the result.
+        b2: 1 sums the squares. Below 1, it is the decay of their moving average.
+        eps: Added under the root.
+        accumulator_dtype: The dtype of the state. By default, the parameter's.
+
+    Reference:
+        Anil et al., 2019, "Memory-efficient adaptive optimization".
+
+    Example:
+        >>> tx, g = gx.scale_by_sm3(), jnp.array([[1.0, 2.0], [3.0, 0.0]])
+        >>> [vector.tolist() for vector in tx.update(g, tx.init(g))[1].mu]
+        [[4.0, 9.0], [9.0, 4.0]]
+    """
+    stored = {"dtype": accumulator_dtype, "option": "accumulator_dtype"}
+
+    def bounds(params: Params, **options: Any) -> Updates:
+        if isinstance(b2, int | float) and b2 == 1:
+            return running_sum(params, **stored, **options)
+        return average(params, b2, **stored, **options)
+
+    return from_kernel(
+        _sm3,
+        ScaleBySM3State,
+        lambda params: {"mu": vectors(params, bounds, list), "nu": average(params, b1, **stored)},
+        lambda _: {"b1": ema_of(b1), "b2": ema_of(b2), "eps": eps},
+    )
