@@ -1,0 +1,81 @@
+"""Elementwise losses on the difference between a prediction and its target."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from graftax._core.arguments import NonNegative, check
+from graftax.losses._operands import floating, joint_shape, same_shape, widened
+
+
+def _squares(loss: str, predictions: ArrayLike, targets: ArrayLike | None, weight: float) -> Array:
+    predictions = floating(loss, "predictions", predictions)
+    if targets is not None:
+        same_shape(loss, predictions=predictions, targets=targets)
+    dtype, (x, y) = widened(predictions, 0 if targets is None else targets)
+    return (weight * jnp.square(x - y)).astype(dtype)
+
+
+def squared_error(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
+    """`(predictions - targets)^2`, for arrays of one shape. The targets default to 0.
+
+    Example:
+        >>> gx.losses.squared_error(jnp.array([1.0, 4.0]), jnp.array([1.0, 1.0]))
+        Array([0., 9.], dtype=float32)
+    """
+    return _squares("squared_error", predictions, targets, 1.0)
+
+
+def l2_loss(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
+    """`(predictions - targets)^2 / 2`, whose gradient is the error. The targets default to 0.
+
+    Example:
+        >>> gx.losses.l2_loss(jnp.array([1.0, 3.0]))
+        Array([0.5, 4.5], dtype=float32)
+    """
+    return _squares("l2_loss", predictions, targets, 0.5)
+
+
+def huber_loss(
+    predictions: ArrayLike, targets: ArrayLike | None = None, *, delta: NonNegative = 1.0
+) -> Array:
+    """`e^2 / 2` for an error `|e| <= delta`, and `delta (|e| - delta / 2)` beyond.
+
+    The error is `predictions - targets`, and the targets default to 0.
+
+    Reference:
+        Huber, 1964, "Robust estimation of a location parameter".
+
+    Example:
+        >>> gx.losses.huber_loss(jnp.array([0.5, -3.0]))
+        Array([0.125, 2.5  ], dtype=float32)
+    """
+    predictions = floating("huber_loss", "predictions", predictions)
+    joint_shape("huber_loss", predictions=predictions, targets=targets)
+    check(NonNegative, "huber_loss", delta=delta)
+    dtype, (x, y, delta) = widened(predictions, 0 if targets is None else targets, delta)
+    size = jnp.abs(x - y)
+    slope = jnp.minimum(size, delta)
+    return (slope * (size - slope / 2)).astype(dtype)
+
+
+def log_cosh(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
+    """`log(cosh(predictions - targets))`: like `e^2 / 2` near 0, and `|e| - log 2` far away.
+
+    The targets default to 0.
+
+    Example:
+        >>> round(float(gx.losses.log_cosh(jnp.array(100.0))), 3)
+        99.307
+    """
+    predictions = floating("log_cosh", "predictions", predictions)
+    joint_shape("log_cosh", predictions=predictions, targets=targets)
+    dtype, (x, y) = widened(predictions, 0 if targets is None else targets)
+    size = jnp.abs(x - y)
+    # The first form overflows for a large error, and the second cancels for a small one.
+    small = size < 1
+    near = jnp.log1p(2 * jnp.sinh(jnp.where(small, size, 0) / 2) ** 2)
+    far = size + jnp.log1p(jnp.exp(-2 * size)) - math.log(2)
+    return jnp.where(small, near, far).astype(dtype)

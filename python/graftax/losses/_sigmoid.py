@@ -1,0 +1,61 @@
+"""Cross-entropies of a sigmoid, where each logit is a binary choice of its own."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from graftax._core.arguments import Fraction, NonNegative, check
+from graftax._core.numerics import common_dtype
+from graftax.losses._logs import power, weigh
+from graftax.losses._operands import floating, joint_shape, widened
+
+
+def _cross_entropy(x: Array, y: Array) -> Array:
+    return weigh(y, jax.nn.softplus(-x)) + weigh(1 - y, jax.nn.softplus(x))
+
+
+def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """`-labels * log(p) - (1 - labels) * log(1 - p)` for each `p = sigmoid(logits)`.
+
+    A label is the probability of the positive class. The result has the dtype of the logits.
+
+    Example:
+        >>> gx.losses.sigmoid_binary_cross_entropy(jnp.array([-1e4, 1e4]), jnp.array([1, 1]))
+        Array([10000.,     0.], dtype=float32)
+    """
+    logits = floating("sigmoid_binary_cross_entropy", "logits", logits)
+    joint_shape("sigmoid_binary_cross_entropy", logits=logits, labels=labels)
+    _, (x, y) = widened(logits, labels)
+    return _cross_entropy(x, y).astype(logits.dtype)
+
+
+def sigmoid_focal_loss(
+    logits: ArrayLike, labels: ArrayLike, *, alpha: Fraction | None = None, gamma: NonNegative = 2.0
+) -> Array:
+    """The binary cross-entropy times `q^gamma`, where `q` is the probability of a mistake.
+
+    Args:
+        logits: The log-odds of the positive class.
+        labels: The probability of the positive class.
+        alpha: If given, the weight of positive labels. Negative ones get `1 - alpha`.
+        gamma: How strongly examples that are already right are discounted.
+
+    Reference:
+        Lin et al., 2017, "Focal loss for dense object detection".
+
+    Example:
+        >>> round(float(gx.losses.sigmoid_focal_loss(jnp.array(0.0), jnp.array(1.0))), 4)
+        0.1733
+    """
+    logits = floating("sigmoid_focal_loss", "logits", logits)
+    joint_shape("sigmoid_focal_loss", logits=logits, labels=labels)
+    options = [jnp.asarray(gamma), jnp.asarray(0 if alpha is None else alpha)]
+    check(NonNegative, "sigmoid_focal_loss", gamma=gamma)
+    check(Fraction | None, "sigmoid_focal_loss", alpha=alpha)
+    _, (x, y, focus, share) = widened(logits, labels, *options)
+    mistake = y * jax.nn.sigmoid(-x) + (1 - y) * jax.nn.sigmoid(x)
+    result = power(mistake, focus) * _cross_entropy(x, y)
+    if alpha is not None:
+        result *= share * y + (1 - share) * (1 - y)
+    return result.astype(common_dtype([logits, *options]))
