@@ -1,0 +1,117 @@
+"""AcProp: a centred second moment that lags one step behind the gradient."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, Rate
+from graftax._core.fill import average
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
+from graftax._core.recipe import recipe
+from graftax._core.stateful import from_kernel
+from graftax._core.types import GradientTransformation, MaskOrFn
+from graftax.combinators._chain import chain
+from graftax.transforms._belief import AgedScaleByBeliefState, ScaleByBeliefState
+from graftax.transforms._decay import add_decayed_weights
+from graftax.transforms._scale import scale_by_learning_rate
+
+
+@leafwise("update, mu, nu")
+def _acprop(
+    g: Array,
+    mu: Array,
+    nu: Array,
+    born: Sequence[Array] | None,
+    *,
+    b1: Ema,
+    b2: Ema,
+    eps: Array,
+    eps_root: Array,
+    first: Array,
+) -> tuple[Array, Array, Array]:
+    # An entry that `migrate` added has no variance yet, and would step by g / eps.
+    variance = jnp.where(first | (nu == 0), 1, b2.since(born).debias(nu))
+    return divide(g, sqrt(variance) + eps), b1(mu, g), b2(nu, abs_sq(g - mu)) + eps_root
+
+
+@recipe
+def scale_by_acprop(
+    b1: Fraction = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-16,
+    eps_root: NonNegative = 1e-16,
+    *,
+    mu_dtype: Dtype = None,
+    nu_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """Return `g / (sqrt(s) + eps)`, for a bias-corrected average `s` of earlier `|g - m|^2`.
+
+    `m` is a moving average of `g`. An entry without an earlier gradient has `s = 1`.
+
+    Args:
+        b1: The decay of `m`.
+        b2: The decay of `s`.
+        eps: Added to the root.
+        eps_root: Added to `s` at every step.
+        mu_dtype: The dtype of `m`. By default, the parameter's.
+        nu_dtype: The dtype of `s`. By default, the parameter's.
+        track_age: Correct each entry's bias by its own age. See `scale_by_adam`.
+
+    Reference:
+        Zhuang et al., 2021, "Momentum centering and asynchronous update for adaptive gradient
+        methods".
+
+    Example:
+        >>> tx, g = gx.contrib.scale_by_acprop(), jnp.array([4.0])
+        >>> _, state = tx.update(g, tx.init(g))
+        >>> tx.update(2 * g, state)[0].round(3)
+        Array([2.], dtype=float32)
+    """
+    return from_kernel(
+        _acprop,
+        AgedScaleByBeliefState if track_age else ScaleByBeliefState,
+        lambda params: {
+            "mu": average(params, b1, mu_dtype, "mu_dtype"),
+            "nu": average(params, b2, nu_dtype, "nu_dtype"),
+        },
+        lambda count: {
+            "b1": ema_of(b1),
+            "b2": ema_of(b2, jnp.maximum(count - 1, 1)),
+            "eps": eps,
+            "eps_root": eps_root,
+            "first": count == 1,
+        },
+    )
+
+
+@recipe
+def acprop(
+    learning_rate: Rate,
+    b1: Fraction = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-16,
+    eps_root: NonNegative = 1e-16,
+    weight_decay: Rate = 0.0,
+    mask: MaskOrFn = None,
+    *,
+    mu_dtype: Dtype = None,
+    nu_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """Step along `scale_by_acprop`, with decoupled weight decay where `mask` is true.
+
+    Example:
+        >>> tx, p = gx.contrib.acprop(0.5), jnp.array([4.0])
+        >>> tx.update(p, tx.init(p), p)[0]
+        Array([-2.], dtype=float32)
+    """
+    return chain(
+        scale_by_acprop(
+            b1, b2, eps, eps_root, mu_dtype=mu_dtype, nu_dtype=nu_dtype, track_age=track_age
+        ),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_learning_rate(learning_rate),
+    )

@@ -1,0 +1,276 @@
+"""AdEMAMix, which adds a slow momentum to Adam's, and its simplified form with only one."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from graftax._core.age import aged
+from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, Rate
+from graftax._core.fill import average
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt
+from graftax._core.recipe import recipe
+from graftax._core.slots import Count, Slot, declare
+from graftax._core.types import (
+    Counter,
+    GradientTransformation,
+    MaskOrFn,
+    Params,
+    Schedule,
+    Updates,
+)
+from graftax.combinators._chain import chain
+from graftax.contrib._plumbing import from_update, value_at
+from graftax.transforms._decay import add_decayed_weights
+from graftax.transforms._scale import scale_by_learning_rate
+
+_SQUARES = Slot(signed=False, mean_of="squared gradient", debiased_by="b2")
+_USUAL_B3 = 0.9999
+
+
+@declare(count=Count(), count_m2=Count(), m1=Slot(), m2=Slot(), nu=_SQUARES)
+class ScaleByAdemamixState(NamedTuple):
+    """A fast and a slow average of the gradient, and one of its square.
+
+    `count` is for the bias corrections, and `count_m2` for the schedules of `b3` and `alpha`.
+    """
+
+    count: Counter
+    count_m2: Counter
+    m1: Updates
+    m2: Updates
+    nu: Updates
+
+
+@declare(t=Count(), m=Slot(), n=_SQUARES)
+class ScaleBySimplifiedAdEMAMixState(NamedTuple):
+    """The step, a decaying sum of the gradient, and a moving average of its square."""
+
+    t: Counter
+    m: Updates
+    n: Updates
+
+
+AgedScaleByAdemamixState = aged(ScaleByAdemamixState)
+AgedScaleBySimplifiedAdEMAMixState = aged(ScaleBySimplifiedAdEMAMixState)
+
+
+@leafwise("update, m1, m2, nu")
+def _ademamix(
+    g: Array,
+    m1: Array,
+    m2: Array,
+    nu: Array,
+    born: Sequence[Array] | None,
+    *,
+    b1: Ema,
+    b2: Ema,
+    b3: Ema,
+    alpha: Array,
+    eps: Array,
+    eps_root: Array,
+) -> tuple[Array, Array, Array, Array]:
+    m1, m2, nu = b1(m1, g), b3(m2, g), b2(nu, abs_sq(g))
+    size = sqrt(b2.since(born).debias(nu) + eps_root) + eps
+    return divide(b1.since(born).debias(m1) + alpha * m2, size), m1, m2, nu
+
+
+@leafwise("update, m, n")
+def _simplified_ademamix(
+    g: Array,
+    m: Array,
+    n: Array,
+    born: Sequence[Array] | None,
+    *,
+    b1: Array,
+    b2: Ema,
+    alpha: Array,
+    eps: Array,
+    eps_root: Array,
+) -> tuple[Array, Array, Array]:
+    m, n = b1 * m + g, b2(n, abs_sq(g))
+    return divide(m + alpha * g, sqrt(b2.since(born).debias(n) + eps_root) + eps), m, n
+
+
+@recipe
+def scale_by_ademamix(
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    b3: Fraction | Schedule = 0.9999,
+    alpha: Rate = 6.0,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    mu_dtype: Dtype = None,
+    *,
+    nu_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """Return `(m1 + alpha * m2) / (sqrt(v + eps_root) + eps)`.
+
+    `m1` and `v` are Adam's bias-corrected moments. `m2` is a slower average of `g`, which is left
+    uncorrected, so that it fades in.
+
+    Args:
+        b1: The decay of `m1`.
+        b2: The decay of `v`.
+        b3: The decay of `m2`, or a schedule of it.
+        alpha: The weight of `m2`, or a schedule of it.
+        eps: Added to the root.
+        eps_root: Added under the root.
+        mu_dtype: The dtype of all three averages. By default, the parameter's.
+        nu_dtype: The dtype of `v`, if it is to differ.
+        track_age: Correct each entry's bias by its own age. See `scale_by_adam`.
+
+    Reference:
+        Pagliardini et al., 2024, "The AdEMAMix optimizer: better, faster, older".
+
+    Example:
+        >>> tx, g = gx.contrib.scale_by_ademamix(b3=0.75, alpha=2.0), jnp.array([8.0])
+        >>> tx.update(g, tx.init(g))[0].round(3)
+        Array([1.5], dtype=float32)
+    """
+
+    def start(params: Params) -> dict[str, Updates]:
+        nu = (mu_dtype, "mu_dtype") if nu_dtype is None else (nu_dtype, "nu_dtype")
+        return {
+            "m1": average(params, b1, mu_dtype, "mu_dtype"),
+            "m2": average(params, _USUAL_B3 if callable(b3) else b3, mu_dtype, "mu_dtype"),
+            "nu": average(params, b2, *nu),
+        }
+
+    def update(updates: Updates, state: Any) -> tuple[Updates, Any]:
+        count = safe_increment(state.count)
+        updates, m1, m2, nu = _ademamix(
+            *(updates, state.m1, state.m2, state.nu, state.born if track_age else None),
+            b1=ema_of(b1, count),
+            b2=ema_of(b2, count),
+            b3=ema_of(value_at(b3, state.count_m2)),
+            alpha=value_at(alpha, state.count_m2),
+            eps=eps,
+            eps_root=eps_root,
+        )
+        count_m2 = safe_increment(state.count_m2)
+        return updates, state._replace(count=count, count_m2=count_m2, m1=m1, m2=m2, nu=nu)
+
+    cls = AgedScaleByAdemamixState if track_age else ScaleByAdemamixState
+    return from_update(cls, start, update)
+
+
+@recipe
+def ademamix(
+    learning_rate: Rate,
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    b3: Fraction | Schedule = 0.9999,
+    alpha: Rate = 5.0,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    mu_dtype: Dtype = None,
+    weight_decay: Rate = 0.0,
+    mask: MaskOrFn = None,
+    *,
+    nu_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """Step along `scale_by_ademamix`, with decoupled weight decay where `mask` is true.
+
+    Example:
+        >>> tx, p = gx.contrib.ademamix(0.5, b3=0.75, alpha=2.0), jnp.array([8.0])
+        >>> tx.update(p, tx.init(p), p)[0].round(3)
+        Array([-0.75], dtype=float32)
+    """
+    return chain(
+        scale_by_ademamix(
+            b1, b2, b3, alpha, eps, eps_root, mu_dtype, nu_dtype=nu_dtype, track_age=track_age
+        ),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_learning_rate(learning_rate),
+    )
+
+
+@recipe
+def scale_by_simplified_ademamix(
+    b1: Fraction = 0.99,
+    b2: Decay = 0.95,
+    alpha: Rate = 0.0,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    *,
+    mu_dtype: Dtype = None,
+    nu_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """Return `(m + alpha * g) / (sqrt(v + eps_root) + eps)`, after `m = b1 * m + g`.
+
+    Args:
+        b1: The decay of `m`.
+        b2: The decay of `v`, a bias-corrected average of `|g|^2`.
+        alpha: The further weight of the newest gradient, or a schedule of it.
+        eps: Added to the root.
+        eps_root: Added under the root.
+        mu_dtype: The dtype of `m`. By default, the parameter's.
+        nu_dtype: The dtype of `v`. By default, the parameter's.
+        track_age: Correct each entry's bias by its own age. See `scale_by_adam`.
+
+    Reference:
+        Morwani et al., 2025, "Connections between schedule-free optimizers, AdEMAMix, and
+        accelerated SGD variants".
+
+    Example:
+        >>> tx, g = gx.contrib.scale_by_simplified_ademamix(alpha=2.0), jnp.array([8.0])
+        >>> tx.update(g, tx.init(g))[0].round(3)
+        Array([3.], dtype=float32)
+    """
+
+    def start(params: Params) -> dict[str, Updates]:
+        return {
+            "m": average(params, b1, mu_dtype, "mu_dtype"),
+            "n": average(params, b2, nu_dtype, "nu_dtype"),
+        }
+
+    def update(updates: Updates, state: Any) -> tuple[Updates, Any]:
+        t = safe_increment(state.t)
+        updates, m, n = _simplified_ademamix(
+            *(updates, state.m, state.n, state.born if track_age else None),
+            b1=b1,
+            b2=ema_of(b2, t),
+            alpha=value_at(alpha, state.t),
+            eps=eps,
+            eps_root=eps_root,
+        )
+        return updates, state._replace(t=t, m=m, n=n)
+
+    cls = AgedScaleBySimplifiedAdEMAMixState if track_age else ScaleBySimplifiedAdEMAMixState
+    return from_update(cls, start, update)
+
+
+@recipe
+def simplified_ademamix(
+    learning_rate: Rate,
+    b1: Fraction = 0.99,
+    b2: Decay = 0.95,
+    alpha: Rate = 0.0,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    weight_decay: Rate = 0.0,
+    mask: MaskOrFn = None,
+    *,
+    mu_dtype: Dtype = None,
+    nu_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """Step along `scale_by_simplified_ademamix`, with decoupled weight decay where `mask` is true.
+
+    Example:
+        >>> tx, p = gx.contrib.simplified_ademamix(0.5), jnp.array([8.0])
+        >>> tx.update(p, tx.init(p), p)[0].round(3)
+        Array([-0.5], dtype=float32)
+    """
+    return chain(
+        scale_by_simplified_ademamix(
+            b1, b2, alpha, eps, eps_root, mu_dtype=mu_dtype, nu_dtype=nu_dtype, track_age=track_age
+        ),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_learning_rate(learning_rate),
+    )

@@ -1,0 +1,153 @@
+"""ADOPT: normalize by the earlier gradients alone, and take the momentum afterwards."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from graftax._core.age import by_age
+from graftax._core.arguments import Dtype, Fraction, NonNegative, Rate
+from graftax._core.fill import average
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
+from graftax._core.recipe import recipe
+from graftax._core.stateful import from_kernel
+from graftax._core.types import GradientTransformation, Schedule
+from graftax.combinators._chain import chain
+from graftax.transforms._adam import AgedScaleByAdamState, ScaleByAdamState
+from graftax.transforms._scale import scale_by_learning_rate
+
+
+def fourth_root(step: ArrayLike) -> Array:
+    """The paper's clipping bound."""
+    return jnp.asarray(step, float) ** 0.25
+
+
+@leafwise("update, mu, nu")
+def _adopt(
+    g: Array,
+    mu: Array,
+    nu: Array,
+    born: Sequence[Array] | None,
+    *,
+    b1: Ema,
+    b2: Ema,
+    eps: Array,
+    count: Array,
+    bound: Any,
+    nesterov: bool,
+) -> tuple[Array, Array, Array]:
+    # Under an explicit mesh, `where` needs its condition sharded like the leaf.
+    first = by_age(lambda age: age, count, born) == jnp.ones_like(g, count.dtype)
+    scaled = divide(jnp.where(first, 0, g), jnp.maximum(sqrt(nu.real), eps).astype(g.dtype))
+    if bound is not None:
+        limit = by_age(lambda age: bound(age - 1), count, born) if callable(bound) else bound
+        scaled = jnp.clip(scaled, -limit, limit)
+    mu = jnp.where(first, mu, b1(mu, scaled))
+    update = jnp.where(first, mu, b1(mu, scaled)) if nesterov else mu
+    return update, mu, jnp.where(first, abs_sq(g), b2(nu, abs_sq(g)))
+
+
+@recipe
+def scale_by_adopt(
+    b1: Fraction = 0.9,
+    b2: Fraction = 0.9999,
+    eps: NonNegative = 1e-6,
+    mu_dtype: Dtype = None,
+    *,
+    nesterov: bool = False,
+    use_clipping: bool = True,
+    clip_value_fn: Schedule = fourth_root,
+    nu_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """Return a moving average `m` of `g / max(sqrt(v), eps)`, where `v` averages earlier `|g|^2`.
+
+    The first update only sets `v`, and is zero.
+
+    Args:
+        b1: The decay of `m`.
+        b2: The decay of `v`.
+        eps: The least divisor.
+        mu_dtype: The dtype of `m`. By default, the parameter's.
+        nesterov: Use `m` as it would be one step later.
+        use_clipping: Clip each quotient before it enters `m`.
+        clip_value_fn: Gives the bound for that from the step. By default, `step**0.25`.
+        nu_dtype: The dtype of `v`. By default, the parameter's.
+        track_age: Count each entry's steps from when `migrate` added it, so that it moves as under
+            a fresh optimizer. `clip_value_fn` must then never fall as the step rises.
+
+    Reference:
+        Taniguchi et al., 2024, "ADOPT: modified Adam can converge with any beta2 with the optimal
+        rate".
+
+    Example:
+        >>> tx, g = gx.contrib.scale_by_adopt(b1=0.5), jnp.array([4.0])
+        >>> _, state = tx.update(g, tx.init(g))
+        >>> tx.update(g / 2, state)[0]
+        Array([0.25], dtype=float32)
+    """
+    if use_clipping and not callable(clip_value_fn):
+        raise ValueError(
+            "scale_by_adopt: clip_value_fn must be a function of the step. For a fixed bound, "
+            "pass gx.constant_schedule(bound)."
+        )
+    by_entry = jnp.vectorize(clip_value_fn) if use_clipping and track_age else None
+
+    def bound(count: Array) -> Any:
+        return by_entry or (clip_value_fn(count - 1) if use_clipping else None)
+
+    return from_kernel(
+        _adopt,
+        AgedScaleByAdamState if track_age else ScaleByAdamState,
+        lambda params: {
+            "mu": average(params, b1, mu_dtype, "mu_dtype"),
+            "nu": average(params, b2, nu_dtype, "nu_dtype"),
+        },
+        lambda count: {
+            "b1": ema_of(b1),
+            "b2": ema_of(b2),
+            "eps": eps,
+            "count": count,
+            "bound": bound(count),
+            "nesterov": nesterov,
+        },
+    )
+
+
+@recipe
+def adopt(
+    learning_rate: Rate,
+    b1: Fraction = 0.9,
+    b2: Fraction = 0.9999,
+    eps: NonNegative = 1e-6,
+    mu_dtype: Dtype = None,
+    *,
+    nesterov: bool = False,
+    use_clipping: bool = True,
+    clip_value_fn: Schedule = fourth_root,
+    nu_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """Step by `-learning_rate` times `scale_by_adopt`.
+
+    Example:
+        >>> tx, g = gx.contrib.adopt(0.5, b1=0.0), jnp.array([4.0])
+        >>> _, state = tx.update(g, tx.init(g))
+        >>> tx.update(g, state)[0]
+        Array([-0.5], dtype=float32)
+    """
+    rescale = scale_by_adopt(
+        b1,
+        b2,
+        eps,
+        mu_dtype,
+        nesterov=nesterov,
+        use_clipping=use_clipping,
+        clip_value_fn=clip_value_fn,
+        nu_dtype=nu_dtype,
+        track_age=track_age,
+    )
+    return chain(rescale, scale_by_learning_rate(learning_rate))

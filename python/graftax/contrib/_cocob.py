@@ -1,0 +1,121 @@
+"""COCOB: each weight is a bet on the sign of its next gradient."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from graftax._core.arguments import Dtype, NonNegative, Rate
+from graftax._core.fill import full, running_sum
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import divide
+from graftax._core.recipe import recipe
+from graftax._core.slots import Slot, declare
+from graftax._core.stateful import from_kernel
+from graftax._core.types import GradientTransformation, MaskOrFn, Params, Updates
+from graftax.combinators._chain import chain
+from graftax.contrib._plumbing import WEIGHTS, copy_of
+from graftax.transforms._decay import add_decayed_weights
+from graftax.transforms._scale import scale_by_learning_rate
+
+
+@declare(
+    ["eps"],
+    init_particles=WEIGHTS,
+    cumulative_gradients=Slot(),
+    scale=Slot(signed=False),
+    subgradients=Slot(signed=False),
+    reward=Slot(signed=False),
+)
+class COCOBState(NamedTuple):
+    """The first parameters, the sum of `-g`, the largest `|g|`, the sum of `|g|`, and the gains."""
+
+    init_particles: Params
+    cumulative_gradients: Updates
+    scale: Updates
+    subgradients: Updates
+    reward: Updates
+
+
+@leafwise("update, cumulative_gradients, scale, subgradients, reward")
+def _cocob(
+    g: Array,
+    p: Array,
+    init_particles: Array,
+    cumulative_gradients: Array,
+    scale: Array,
+    subgradients: Array,
+    reward: Array,
+    *,
+    alpha: Array,
+) -> tuple[Array, ...]:
+    bet, size = p - init_particles, jnp.abs(g)
+    outcomes = cumulative_gradients - g
+    largest, total = jnp.maximum(scale.real, size), subgradients.real + size
+    reward = jnp.maximum((reward - g.conj() * bet).real, 0)
+    # Two quotients, because the product of their divisors underflows for tiny gradients.
+    share = divide(outcomes, jnp.maximum(total + largest, alpha * largest).astype(g.dtype))
+    return share * (1 + divide(reward, largest)) - bet, outcomes, largest, total, reward
+
+
+@recipe
+def scale_by_cocob(
+    alpha: NonNegative = 100.0, eps: NonNegative = 1e-8, *, state_dtype: Dtype = None
+) -> GradientTransformation:
+    """Return the step to `p0 - sum(g) * (L + R) / (L * max(sum(|g|) + L, alpha * L))`.
+
+    `p0` is the first value of a weight, `L` its largest `|g|`, and `R` what its bets have won. The
+    result is a step to add as it is, so this link comes last in a chain.
+
+    Args:
+        alpha: About the number of steps for which the bets stay cautious.
+        eps: The first value of `L`.
+        state_dtype: The dtype of the sums, `L` and `R`. By default, the parameter's.
+
+    Reference:
+        Orabona and Tommasi, 2017, "Training deep networks without learning rates through coin
+        betting".
+
+    Example:
+        >>> tx, p = gx.contrib.scale_by_cocob(alpha=4.0), jnp.array([8.0])
+        >>> tx.update(p, tx.init(p), p)[0]
+        Array([-0.25], dtype=float32)
+    """
+    return from_kernel(
+        _cocob,
+        COCOBState,
+        lambda params: {
+            "init_particles": copy_of(params),
+            "cumulative_gradients": full(params, 0, state_dtype),
+            "scale": full(params, eps, state_dtype),
+            "subgradients": running_sum(params, state_dtype, "state_dtype"),
+            "reward": full(params, 0, state_dtype),
+        },
+        lambda count: {"alpha": alpha},
+    )
+
+
+@recipe
+def cocob(
+    learning_rate: Rate = 1.0,
+    alpha: NonNegative = 100.0,
+    eps: NonNegative = 1e-8,
+    weight_decay: Rate = 0.0,
+    mask: MaskOrFn = None,
+    *,
+    state_dtype: Dtype = None,
+) -> GradientTransformation:
+    """`scale_by_cocob` of `learning_rate * (g + weight_decay * p)`, decaying where `mask` is true.
+
+    A constant `learning_rate` cancels out: the steps do not depend on the gradients' scale.
+
+    Example:
+        >>> tx, p = gx.contrib.cocob(alpha=4.0), jnp.array([8.0])
+        >>> tx.update(1000 * p, tx.init(p), p)[0]
+        Array([-0.25], dtype=float32)
+    """
+    return chain(
+        add_decayed_weights(weight_decay, mask),
+        scale_by_learning_rate(learning_rate, flip_sign=False),
+        scale_by_cocob(alpha, eps, state_dtype=state_dtype),
+    )

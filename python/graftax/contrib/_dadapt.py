@@ -1,0 +1,353 @@
+"""D-Adaptation and Prodigy: AdamW at a rate that follows a lower bound on the distance to go."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from graftax._core.age import aged
+from graftax._core.arguments import (
+    Decay,
+    Dtype,
+    Fraction,
+    NonNegative,
+    Positive,
+    Rate,
+    Real,
+    check,
+)
+from graftax._core.fill import average
+from graftax._core.leafwise import leafwise
+from graftax._core.link import member
+from graftax._core.masks import restrict
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt, widen
+from graftax._core.recipe import recipe
+from graftax._core.slots import Count, Global, Slot, declare
+from graftax._core.stateless import of_updates_and_params
+from graftax._core.types import Counter, GradientTransformation, MaskOrFn, Params, PyTree, Updates
+from graftax._core.values import brief
+from graftax.contrib._plumbing import WEIGHTS, copy_of, from_update, inner, scalars, value_at
+
+
+@declare(
+    ["estim_lr0"],
+    exp_avg=Slot(),
+    exp_avg_sq=Slot(signed=False, mean_of="squared gradient", debiased_by="b2"),
+    grad_sum=Slot(),
+    estim_lr=Global(),
+    numerator_weighted=Global(),
+    count=Count(),
+)
+class DAdaptAdamWState(NamedTuple):
+    """Adam's moments, and the estimate `d` with the two averages whose quotient bounds it."""
+
+    exp_avg: Updates
+    exp_avg_sq: Updates
+    grad_sum: Updates
+    estim_lr: Array
+    numerator_weighted: Array
+    count: Counter
+
+
+@declare(
+    exp_avg=Slot(),
+    exp_avg_sq=Slot(signed=False, debiased_by="b2"),
+    grad_sum=Slot(),
+    params0=WEIGHTS,
+    estim_lr=Global(),
+    numerator_weighted=Global(),
+    count=Count(),
+)
+class ProdigyState(NamedTuple):
+    """Adam's moments of `d * g`, the first parameters, and `d` with the sums that bound it."""
+
+    exp_avg: Updates
+    exp_avg_sq: Updates
+    grad_sum: Updates
+    params0: Params
+    estim_lr: Array
+    numerator_weighted: Array
+    count: Counter
+
+
+AgedDAdaptAdamWState = aged(DAdaptAdamWState)
+AgedProdigyState = aged(ProdigyState)
+
+
+def _correction(b1: Ema, b2: Ema, born: Sequence[Array] | None = None) -> Array:
+    """Both of Adam's bias corrections, as one factor for the rate."""
+    one = jnp.ones_like(b1.decay)
+    return b1.since(born).debias(one) / jnp.sqrt(b2.since(born).debias(one))
+
+
+@leafwise("numerator, denominator")
+def _dadapt_bound(
+    g: Array,
+    exp_avg_sq: Array,
+    grad_sum: Array,
+    born: Sequence[Array] | None,
+    *,
+    b1: Ema,
+    b2: Ema,
+    b3: Ema,
+    rate: Array,
+    eps: Array,
+) -> tuple[Array, Array]:
+    step = rate * _correction(b1, b2, born) * g
+    agreement = inner(step, divide(grad_sum, sqrt(exp_avg_sq) + eps))
+    return agreement, jnp.sum(jnp.abs(b3(grad_sum, step)))
+
+
+@leafwise("update, exp_avg, exp_avg_sq, grad_sum")
+def _dadapt(
+    g: Array,
+    exp_avg: Array,
+    exp_avg_sq: Array,
+    grad_sum: Array,
+    born: Sequence[Array] | None,
+    *,
+    b1: Ema,
+    b2: Ema,
+    b3: Ema,
+    rate: Array,
+    eps: Array,
+) -> tuple[Array, ...]:
+    step = rate * _correction(b1, b2, born) * g
+    m, v = b1(exp_avg, step), b2(exp_avg_sq, abs_sq(g))
+    return -divide(m, sqrt(v) + eps), m, v, b3(grad_sum, step)
+
+
+def _prodigy_sum(
+    g: Array, grad_sum: Array, rate: Array, b3: Ema, d: Array, growth: Array, safeguard: bool
+) -> Array:
+    return b3.decay * grad_sum + growth * (d if safeguard else rate) * g
+
+
+@leafwise("numerator, denominator")
+def _prodigy_bound(
+    g: Array,
+    p: Array,
+    grad_sum: Array,
+    params0: Array,
+    born: Sequence[Array] | None,
+    *,
+    b1: Ema,
+    b2: Ema,
+    rate: Array,
+    b3: Ema,
+    d: Array,
+    growth: Array,
+    safeguard: bool,
+) -> tuple[Array, Array]:
+    rate = rate * _correction(b1, b2, born)
+    total = _prodigy_sum(g, grad_sum, rate, b3, d, growth, safeguard)
+    return inner(rate * g, params0 - p), jnp.sum(jnp.abs(total))
+
+
+@leafwise("update, exp_avg, exp_avg_sq, grad_sum")
+def _prodigy(
+    g: Array,
+    exp_avg: Array,
+    exp_avg_sq: Array,
+    grad_sum: Array,
+    born: Sequence[Array] | None,
+    *,
+    b1: Ema,
+    b2: Ema,
+    rate: Array,
+    b3: Ema,
+    d: Array,
+    growth: Array,
+    safeguard: bool,
+    eps: Array,
+) -> tuple[Array, ...]:
+    rate = rate * _correction(b1, b2, born)
+    m, v = b1(exp_avg, d * g), b2(exp_avg_sq, abs_sq(d * g))
+    total = _prodigy_sum(g, grad_sum, rate, b3, d, growth, safeguard)
+    return -rate * divide(m, sqrt(v) + eps), m, v, total
+
+
+@leafwise()
+def _shrink(g: Array, p: Array, *, rate: Array) -> Array:
+    return g - rate * p
+
+
+def _decayed(updates: Updates, params: Params, rate: Array, mask: MaskOrFn) -> Updates:
+    """Weight decay at a rate that comes from the state, so that it cannot be a link of its own."""
+    if mask is None:
+        return _shrink(updates, params, rate=rate)
+    shrink = member(of_updates_and_params(_shrink, rate=rate), "weight decay")
+    tx = restrict("weight_decay_mask", shrink, mask)
+    return tx.update(updates, tx.init(params), params)[0]
+
+
+def _two_decays(factory: str, betas: Any) -> tuple[Any, Any]:
+    try:
+        b1, b2 = betas
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{factory}: betas must be two decays, such as (0.9, 0.999), but got {brief(betas)}."
+        ) from None
+    check(Decay, factory, **{"betas[0]": b1, "betas[1]": b2})
+    return b1, b2
+
+
+def _averages(params: Params, dtype: Any, *decays: Any) -> dict[str, PyTree]:
+    fields = zip(("exp_avg", "exp_avg_sq", "grad_sum"), decays, strict=True)
+    return {name: average(params, decay, dtype, "state_dtype") for name, decay in fields}
+
+
+@recipe
+def dadapt_adamw(
+    learning_rate: Rate = 1.0,
+    betas: tuple[ArrayLike, ArrayLike] = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    estim_lr0: Positive = 1e-6,
+    weight_decay: Real = 0.0,
+    weight_decay_mask: MaskOrFn = None,
+    *,
+    state_dtype: Dtype = None,
+    scalar_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """AdamW at the rate `learning_rate * d`, where `d` grows while gradients agree with past steps.
+
+    Args:
+        learning_rate: A number or a schedule, relative to `d`. It seldom needs tuning.
+        betas: The decays of Adam's two moments.
+        eps: Added to the root of the second moment.
+        estim_lr0: The first value of `d`. As `d` never falls, keep it small.
+        weight_decay: The strength of decoupled weight decay.
+        weight_decay_mask: Which parameters decay. By default, all.
+        state_dtype: The dtype of the three averages. By default, the parameter's.
+        scalar_dtype: The dtype of `d` and its numerator. By default, the narrowest parameter's.
+        track_age: Correct each entry's bias by its own age. See `scale_by_adam`.
+
+    Reference:
+        Defazio and Mishchenko, 2023, "Learning-rate-free learning by D-Adaptation".
+
+    Example:
+        >>> tx, p = gx.contrib.dadapt_adamw(estim_lr0=0.5), jnp.array([8.0])
+        >>> tx.update(p, tx.init(p), p)[0].round(3)
+        Array([-0.5], dtype=float32)
+    """
+    b1, b2 = _two_decays("dadapt_adamw", betas)
+
+    def start(params: Params) -> dict[str, PyTree]:
+        return {
+            **_averages(params, state_dtype, b1, b2, b2**0.5),
+            **scalars(params, scalar_dtype, estim_lr=estim_lr0, numerator_weighted=0),
+        }
+
+    def update(updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
+        count, d = safe_increment(state.count), widen(state.estim_lr)
+        first, second, slow = ema_of(b1, count), ema_of(b2, count), ema_of(b2**0.5)
+        rate = d * value_at(learning_rate, state.count)
+        shared = {"b1": first, "b2": second, "b3": slow, "rate": rate, "eps": eps}
+        slots = state.exp_avg_sq, state.grad_sum, state.born if track_age else None
+
+        agreement, length = _dadapt_bound.sum(updates, *slots, **shared)
+        numerator = slow(widen(state.numerator_weighted), agreement)
+        updates, m, v, total = _dadapt(updates, state.exp_avg, *slots, **shared)
+        decay = weight_decay * rate * _correction(first, second)
+        return _decayed(updates, params, decay, weight_decay_mask), state._replace(
+            exp_avg=m,
+            exp_avg_sq=v,
+            grad_sum=total,
+            estim_lr=jnp.maximum(d, divide(numerator, slow.rest * length)),
+            numerator_weighted=numerator,
+            count=count,
+        )
+
+    return from_update(AgedDAdaptAdamWState if track_age else DAdaptAdamWState, start, update)
+
+
+@recipe
+def prodigy(
+    learning_rate: Rate = 1.0,
+    betas: tuple[ArrayLike, ArrayLike] = (0.9, 0.999),
+    beta3: Fraction | None = None,
+    eps: NonNegative = 1e-8,
+    estim_lr0: Positive = 1e-6,
+    estim_lr_coef: NonNegative = 1.0,
+    weight_decay: Real = 0.0,
+    safeguard_warmup: bool = False,
+    weight_decay_mask: MaskOrFn = None,
+    *,
+    state_dtype: Dtype = None,
+    scalar_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """AdamW at `learning_rate * d`, for the largest `d = sum(w <g, p0 - p>) / |sum(w g)|`.
+
+    `p0` is the first parameters and the norm is L1. The weights `w` go with `d^2`, which lets `d`
+    grow sooner than in `dadapt_adamw`.
+
+    Args:
+        learning_rate: A number or a schedule, relative to `d`. It seldom needs tuning.
+        betas: The decays of Adam's two moments.
+        beta3: The decay of the two sums. By default, `sqrt(betas[1])`.
+        eps: Added, times `d`, to the root of the second moment.
+        estim_lr0: The first value of `d`. As `d` never falls, keep it small.
+        estim_lr_coef: Multiplies each new estimate of `d`.
+        weight_decay: The strength of decoupled weight decay.
+        safeguard_warmup: Leave `learning_rate` out of the denominator's weights, so that the small
+            steps of a warm-up do not inflate `d`.
+        weight_decay_mask: Which parameters decay. By default, all.
+        state_dtype: The dtype of the moments and `sum(w g)`. By default, the parameter's.
+        scalar_dtype: The dtype of `d` and its numerator. By default, the narrowest parameter's.
+        track_age: Correct each entry's bias by its own age. See `scale_by_adam`.
+
+    Reference:
+        Mishchenko and Defazio, 2024, "Prodigy: an expeditiously adaptive parameter-free learner".
+
+    Example:
+        >>> tx, p = gx.contrib.prodigy(estim_lr0=0.5), jnp.array([8.0])
+        >>> tx.update(p, tx.init(p), p)[0].round(3)
+        Array([-0.5], dtype=float32)
+    """
+    b1, b2 = _two_decays("prodigy", betas)
+    b3 = b2**0.5 if beta3 is None else beta3
+
+    def start(params: Params) -> dict[str, PyTree]:
+        return {
+            **_averages(params, state_dtype, b1, b2, b3),
+            "params0": copy_of(params),
+            **scalars(params, scalar_dtype, estim_lr=estim_lr0, numerator_weighted=0),
+        }
+
+    def update(updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
+        count, d = safe_increment(state.count), widen(state.estim_lr)
+        first, second, slow = ema_of(b1, count), ema_of(b2, count), ema_of(b3)
+        rate, growth = d * value_at(learning_rate, state.count), d / estim_lr0
+        shared = {"b1": first, "b2": second, "b3": slow, "rate": rate, "d": d, "growth": growth}
+        shared["safeguard"] = safeguard_warmup
+        born = state.born if track_age else None
+
+        progress, length = _prodigy_bound.sum(
+            updates, params, state.grad_sum, state.params0, born, **shared
+        )
+        numerator = slow.decay * widen(state.numerator_weighted) + growth * progress
+        new_d = jnp.maximum(d, estim_lr_coef * divide(numerator, length))
+        updates, m, v, total = _prodigy(
+            updates,
+            state.exp_avg,
+            state.exp_avg_sq,
+            state.grad_sum,
+            born,
+            **shared,
+            eps=new_d * eps,
+        )
+        decay = weight_decay * rate * _correction(first, second)
+        return _decayed(updates, params, decay, weight_decay_mask), state._replace(
+            exp_avg=m,
+            exp_avg_sq=v,
+            grad_sum=total,
+            estim_lr=new_d,
+            numerator_weighted=numerator,
+            count=count,
+        )
+
+    return from_update(AgedProdigyState if track_age else ProdigyState, start, update)

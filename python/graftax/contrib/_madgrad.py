@@ -1,0 +1,117 @@
+"""MADGRAD: dual averaging from the first parameters, with momentum and a cube root."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from graftax._core.arguments import Decay, Dtype, NonNegative, Rate
+from graftax._core.fill import full, running_sum
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of
+from graftax._core.recipe import recipe
+from graftax._core.slots import Count, Slot, declare
+from graftax._core.stateful import from_kernel
+from graftax._core.types import Counter, GradientTransformation, Params, Schedule, Updates
+from graftax.combinators._chain import chain
+from graftax.contrib._plumbing import WEIGHTS, copy_of, value_at
+from graftax.transforms._decay import add_decayed_weights
+
+
+@declare(count=Count(), grad_sum_sq=Slot(signed=False), s=Slot(), x0=WEIGHTS)
+class MadgradState(NamedTuple):
+    """Weighted sums of the squared gradient and of the gradient, and the first parameters."""
+
+    count: Counter
+    grad_sum_sq: Updates
+    s: Updates
+    x0: Params
+
+
+def _cube_root(x: Array) -> Array:
+    """With slope 0 at 0, in place of infinity."""
+    return jnp.where(x == 0, 0, jnp.cbrt(jnp.where(x == 0, 1, x)))
+
+
+@leafwise("update, grad_sum_sq, s")
+def _madgrad(
+    g: Array,
+    p: Array,
+    grad_sum_sq: Array,
+    s: Array,
+    x0: Array,
+    *,
+    weight: Array,
+    momentum: Ema,
+    eps: Array,
+) -> tuple[Array, Array, Array]:
+    grad_sum_sq, s = grad_sum_sq + weight * abs_sq(g), s + weight * g
+    size = (_cube_root(grad_sum_sq.real) + eps).astype(s.dtype)
+    return momentum.rest * (x0 - p - divide(s, size)), grad_sum_sq, s
+
+
+@recipe
+def scale_by_madgrad(
+    learning_rate: NonNegative | Schedule,
+    momentum: Decay = 0.9,
+    eps: NonNegative = 1e-6,
+    *,
+    state_dtype: Dtype = None,
+) -> GradientTransformation:
+    """Go `1 - momentum` of the way to `p0 - sum(w * g) / (cbrt(sum(w * |g|^2)) + eps)`.
+
+    `p0` is the first parameters, and update `t` has the weight `(learning_rate + eps) * sqrt(t)`.
+    The result is a step to add as it is, so this link comes last in a chain.
+
+    Args:
+        learning_rate: A number or a schedule.
+        momentum: How much of the distance is left for later steps.
+        eps: Added to the root and to the rate.
+        state_dtype: The dtype of the sums. By default, the parameter's.
+
+    Reference:
+        Defazio and Jelassi, 2022, "A momentumized, adaptive, dual averaged gradient method".
+
+    Example:
+        >>> tx, p = gx.contrib.scale_by_madgrad(1.0, momentum=0.5), jnp.array([8.0])
+        >>> tx.update(p, tx.init(p), p)[0].round(3)
+        Array([-1.], dtype=float32)
+    """
+
+    def weight(count: Array) -> Array:
+        rate = jnp.asarray(value_at(learning_rate, count - 1) + eps)
+        root = jnp.sqrt(count.astype(jnp.float32))
+        return rate * (root if rate.weak_type else root.astype(rate.dtype))
+
+    return from_kernel(
+        _madgrad,
+        MadgradState,
+        lambda params: {
+            "grad_sum_sq": running_sum(params, state_dtype, "state_dtype"),
+            "s": full(params, 0, state_dtype),
+            "x0": copy_of(params),
+        },
+        lambda count: {"weight": weight(count), "momentum": ema_of(momentum), "eps": eps},
+    )
+
+
+@recipe
+def madgrad(
+    learning_rate: NonNegative | Schedule,
+    momentum: Decay = 0.9,
+    weight_decay: Rate = 0.0,
+    eps: NonNegative = 1e-6,
+    *,
+    state_dtype: Dtype = None,
+) -> GradientTransformation:
+    """`scale_by_madgrad` of `g + weight_decay * p`.
+
+    Example:
+        >>> tx, p = gx.contrib.madgrad(1.0, momentum=0.5, weight_decay=1.0), jnp.array([8.0])
+        >>> tx.update(jnp.zeros(1), tx.init(p), p)[0].round(3)
+        Array([-1.], dtype=float32)
+    """
+    return chain(
+        add_decayed_weights(weight_decay),
+        scale_by_madgrad(learning_rate, momentum, eps, state_dtype=state_dtype),
+    )

@@ -1,0 +1,263 @@
+"""Schedule-free training: an average of the iterates takes the place of a decaying rate.
+
+There are three points. The base optimizer moves `z`, `x` is the average of `z` so far, and the
+parameters are `y = b1 * x + (1 - b1) * z`. Only `z` is stored, as `x` follows from the other two.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from graftax._core.age import aged
+from graftax._core.align import Columns
+from graftax._core.arguments import Decay, Dtype, NonNegative, Rate, Real, Rule
+from graftax._core.components import components
+from graftax._core.fill import average
+from graftax._core.leafwise import leafwise
+from graftax._core.link import member
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt, widen
+from graftax._core.recipe import recipe
+from graftax._core.slots import Count, Global, Inner, declare
+from graftax._core.stateful import from_kernel
+from graftax._core.types import Counter, GradientTransformation, OptState, Params, PyTree, Updates
+from graftax.combinators._chain import chain
+from graftax.contrib._plumbing import WEIGHTS, copy_of, from_update, scalars, trainable, value_at
+from graftax.optimizers._sgd import sgd
+from graftax.schedules.polynomial import warmup_constant_schedule
+from graftax.transforms._decay import add_decayed_weights
+from graftax.transforms._rms import ScaleByRmsWithCountState, scale_by_rms
+from graftax.transforms._scale import scale_by_learning_rate
+
+# At 0 the parameters would hold nothing of `x`.
+_Mix: TypeAlias = Annotated[ArrayLike, Rule("in (0, 1]", lambda x: (x > 0) & (x <= 1))]
+_Length: TypeAlias = Annotated[
+    float, Rule("a number of steps, at least 0", lambda x: x >= 0, injectable=False)
+]
+
+
+@declare(
+    b1=Global(learned=False),
+    weight_sum=Global(),
+    step_count=Count(start=1),
+    max_lr=Global(),
+    base_optimizer_state=Inner(),
+    z=WEIGHTS,
+)
+class ScheduleFreeState(NamedTuple):
+    """The iterate `z`, and what it takes to recover and extend its average.
+
+    Attributes:
+        b1: The share of the average in the present parameters.
+        weight_sum: The sum of the average's weights.
+        step_count: The number of the next update, from 1.
+        max_lr: The largest rate so far.
+        base_optimizer_state: The base optimizer's state.
+        z: The point that the base optimizer moves.
+    """
+
+    b1: Array
+    weight_sum: Array
+    step_count: Counter
+    max_lr: Array
+    base_optimizer_state: OptState
+    z: Params
+
+
+AgedScaleByRmsWithCountState = aged(ScaleByRmsWithCountState)
+AgedScaleByRmsWithCountState.__module__ = __name__
+
+
+@leafwise("update, z")
+def _interpolate(
+    g: Array, p: Array, z: Array, *, old_b1: Array, b1: Array, share: Array
+) -> tuple[Array, Array]:
+    # In differences from z, so that a small step is not lost in the rounding of large weights.
+    ahead = p - z
+    return g + b1 * (1 - share) * (ahead / old_b1 - g) - ahead, z + g
+
+
+@leafwise()
+def _average(p: Array, z: Array, *, b1: Array) -> Array:
+    return z + (p - z) / b1
+
+
+@leafwise("update, nu")
+def _aged_rms(
+    g: Array, nu: Array, born: Sequence[Array], *, b2: Ema, eps: Array
+) -> tuple[Array, Array]:
+    nu = b2(nu, abs_sq(g))
+    return divide(g, sqrt(b2.since(born).debias(nu)) + eps), nu
+
+
+@recipe
+def scale_by_aged_rms(b2: Decay, eps: NonNegative, nu_dtype: Dtype) -> GradientTransformation:
+    """The first link of `schedule_free_adamw` with `track_age`."""
+    return from_kernel(
+        _aged_rms,
+        AgedScaleByRmsWithCountState,
+        lambda params: {"nu": average(params, b2, nu_dtype, "nu_dtype")},
+        lambda count: {"b2": ema_of(b2, count), "eps": eps},
+    )
+
+
+@recipe
+def schedule_free(
+    base_optimizer: GradientTransformation,
+    learning_rate: Rate,
+    b1: _Mix = 0.9,
+    weight_lr_power: Real = 2.0,
+    state_dtype: Dtype = None,
+    *,
+    scalar_dtype: Dtype = None,
+) -> GradientTransformation:
+    """Let an optimizer move `z`, and keep the parameters at `b1 * x + (1 - b1) * z`.
+
+    `x` is a weighted average of `z` so far. Evaluate and deploy `x`, which
+    `schedule_free_eval_params` gives. Extra arguments go to the base optimizer.
+
+    Args:
+        base_optimizer: A whole optimizer, with its learning rate and without momentum.
+        learning_rate: That rate again, a number or a schedule. Here it only weighs the average.
+        b1: The share of `x` in the parameters. It does the work of momentum.
+        weight_lr_power: A step's weight is the largest rate so far, to this power.
+        state_dtype: The dtype of `z`. By default, the parameter's.
+        scalar_dtype: The dtype of the state's scalars. By default, the narrowest parameter's.
+
+    Reference:
+        Defazio et al., 2024, "The road less scheduled".
+
+    Example:
+        >>> tx, p = gx.contrib.schedule_free(gx.sgd(0.5), 0.5), jnp.array([4.0])
+        >>> tx.update(p, tx.init(p), p)[1].z
+        Array([2.], dtype=float32)
+    """
+    base = member(base_optimizer, "schedule_free: base_optimizer")
+
+    def start(params: Params) -> dict[str, PyTree]:
+        return {
+            **scalars(params, scalar_dtype, b1=b1, weight_sum=0, max_lr=0),
+            "base_optimizer_state": base.init(params),
+            "z": copy_of(params, state_dtype),
+        }
+
+    def update(
+        updates: Updates, state: ScheduleFreeState, params: Params, **extra_args: Any
+    ) -> tuple[Updates, ScheduleFreeState]:
+        max_lr = jnp.maximum(widen(state.max_lr), value_at(learning_rate, state.step_count))
+        weight = max_lr**weight_lr_power
+        total = state.weight_sum + weight
+        # `x` can only be recovered with the very `b1` that mixed it in, so use the stored value.
+        mix = jnp.asarray(b1, jnp.result_type(state.b1))
+        steps, inner_state = base.update(updates, state.base_optimizer_state, params, extra_args)
+        updates, z = _interpolate(
+            steps, params, state.z, old_b1=state.b1, b1=mix, share=divide(weight, total)
+        )
+        count = safe_increment(state.step_count)
+        return updates, ScheduleFreeState(mix, total, count, max_lr, inner_state, z)
+
+    return from_update(ScheduleFreeState, start, update)
+
+
+def schedule_free_eval_params(state: OptState, params: Params) -> Params:
+    """Return the average `x` of a schedule-free optimizer: the parameters to evaluate and deploy.
+
+    Args:
+        state: The optimizer's state. It may be inside a chain or a wrapper.
+        params: The parameters that are being trained.
+
+    Example:
+        >>> tx, p = gx.contrib.schedule_free_sgd(0.5, b1=0.5), jnp.array([4.0])
+        >>> gx.contrib.schedule_free_eval_params(tx.init(p), p - 1)
+        Array([2.], dtype=float32)
+    """
+    parts = (part.state for part in components(state))
+    found = [part for part in parts if hasattr(part, "z") and hasattr(part, "b1")]
+    if len(found) != 1:
+        raise ValueError(
+            f"schedule_free_eval_params needs a state with one ScheduleFreeState, but it has "
+            f"{len(found)}. Pass the state of one schedule-free optimizer, and its parameters."
+        )
+    given = Columns("params", params)
+    averages = given.of("params", _average(trainable(params), found[0].z, b1=found[0].b1))
+    return given.tree(list(map(_like, averages, given.leaves)))
+
+
+def _like(average: Array | None, param: Any) -> Any:
+    if average is None:
+        return param
+    # Float16 parameters have a float32 `z` that the user did not ask for.
+    return average.astype(jnp.float16) if jnp.result_type(param) == jnp.float16 else average
+
+
+def _warmed_up(learning_rate: Rate, steps: float | None) -> Rate:
+    if steps is None:
+        return learning_rate
+    if not callable(learning_rate):
+        return warmup_constant_schedule(0.0, learning_rate, steps)
+    schedule, ramp = learning_rate, warmup_constant_schedule(0.0, 1.0, steps)
+    return lambda step: jnp.asarray(ramp(step)) * schedule(step)
+
+
+@recipe
+def schedule_free_sgd(
+    learning_rate: Rate = 1.0,
+    warmup_steps: _Length | None = None,
+    b1: _Mix = 0.9,
+    weight_decay: Rate | None = None,
+    weight_lr_power: Real = 2.0,
+    state_dtype: Dtype = None,
+    *,
+    scalar_dtype: Dtype = None,
+) -> GradientTransformation:
+    """`schedule_free` around SGD on `g + weight_decay * p`.
+
+    The rate rises from 0 to `learning_rate` over `warmup_steps`, if those are given.
+
+    Example:
+        >>> tx, p = gx.contrib.schedule_free_sgd(0.25), jnp.array([4.0])
+        >>> tx.update(p, tx.init(p), p)[0]
+        Array([-1.], dtype=float32)
+    """
+    rate = _warmed_up(learning_rate, warmup_steps)
+    base = sgd(rate)
+    if weight_decay is not None:
+        base = chain(add_decayed_weights(weight_decay), base)
+    return schedule_free(base, rate, b1, weight_lr_power, state_dtype, scalar_dtype=scalar_dtype)
+
+
+@recipe
+def schedule_free_adamw(
+    learning_rate: Rate = 0.0025,
+    warmup_steps: _Length | None = None,
+    b1: _Mix = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-8,
+    weight_decay: Rate = 0.0,
+    weight_lr_power: Real = 2.0,
+    state_dtype: Dtype = None,
+    *,
+    nu_dtype: Dtype = None,
+    scalar_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """`schedule_free` around AdamW without its first moment.
+
+    The rate rises from 0 to `learning_rate` over `warmup_steps`, if those are given. For `b2`,
+    `eps`, `nu_dtype` and `track_age`, see `scale_by_adam`.
+
+    Example:
+        >>> tx, p = gx.contrib.schedule_free_adamw(0.25), jnp.array([4.0])
+        >>> tx.update(p, tx.init(p), p)[0].round(3)
+        Array([-0.25], dtype=float32)
+    """
+    rate = _warmed_up(learning_rate, warmup_steps)
+    rescale = (
+        scale_by_aged_rms(b2, eps, nu_dtype)
+        if track_age
+        else scale_by_rms(b2, eps, eps_in_sqrt=False, bias_correction=True, nu_dtype=nu_dtype)
+    )
+    base = chain(rescale, add_decayed_weights(weight_decay), scale_by_learning_rate(rate))
+    return schedule_free(base, rate, b1, weight_lr_power, state_dtype, scalar_dtype=scalar_dtype)
