@@ -38,12 +38,20 @@ def births(params: Params) -> PyTree:
     return vectors(params, functools.partial(full, dtype=jnp.int32))
 
 
-def by_age(rising: Callable[[Array], Array], count: Array, born: Sequence[Array] | None) -> Array:
-    """`rising(age)` for each element, with age 1 in its first update. It must never fall with age.
+def by_age(
+    rising: Callable[[Array], Array],
+    count: Array,
+    born: Sequence[Array] | None,
+    like: Array | None = None,
+) -> Array:
+    """`rising(age)` for each element, with age 1 in its first update.
 
-    The result broadcasts against the leaf, and `rising` runs on vectors only.
+    `rising` runs on vectors only, so it must never fall with age. The result broadcasts against the
+    leaf, and is sharded as the leaf is if that is given as `like`.
     """
     if born is None:
         return rising(count)
     each = [rising(jnp.maximum(count - at, 1)) for at in born]
-    return functools.reduce(jnp.minimum, outer(each))
+    least: Array = functools.reduce(jnp.minimum, outer(each))
+    # On an Explicit mesh, the condition of a `where` must be sharded as the leaf is.
+    return least if like is None else least + jnp.zeros_like(like, least.dtype)

@@ -95,8 +95,8 @@ def fromage(learning_rate: Rate, min_norm: NonNegative = 1e-6) -> GradientTransf
     Example:
         >>> tx, p = gx.fromage(0.75), jnp.array([5.0, 0.0])
         >>> updates, _ = tx.update(jnp.array([0.0, -1.0]), tx.init(p), p)
-        >>> gx.apply_updates(p, updates).round(3)
-        Array([4., 3.], dtype=float32)
+        >>> [round(x, 3) for x in gx.apply_updates(p, updates).tolist()]
+        [4.0, 3.0]
     """
 
     def of_rate(function: Callable[[Any], Any]) -> Any:

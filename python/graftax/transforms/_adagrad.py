@@ -71,7 +71,8 @@ class ScaleByAdaDeltaState(NamedTuple):
 @leafwise("update, e_g, e_x")
 def _adadelta(g: Array, e_g: Array, e_x: Array, *, rho: Ema, eps: Array) -> tuple[Array, ...]:
     e_g = rho(e_g, abs_sq(g))
-    step = g * divide(sqrt(e_x + eps), sqrt(e_g + eps))
+    # With two roots, XLA stores one more array of the parameters' size.
+    step = g * sqrt(divide(e_x + eps, e_g + eps))
     return step, e_g, rho(e_x, abs_sq(step))
 
 

@@ -16,8 +16,12 @@ from graftax._core.stateful import from_kernel
 from graftax._core.types import Counter, GradientTransformation, Updates
 
 
+# Yogi shares this class, and gives `nu` a first value.
 @declare(
-    count=Count(), mu=Slot(), nu=Slot(signed=False, mean_of="squared gradient", debiased_by="b2")
+    ["initial_accumulator_value"],
+    count=Count(),
+    mu=Slot(),
+    nu=Slot(signed=False, mean_of="squared gradient", debiased_by="b2"),
 )
 class ScaleByAdamState(NamedTuple):
     """Moving averages of the gradient and of its square, before their bias corrections."""

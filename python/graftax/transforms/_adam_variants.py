@@ -140,7 +140,7 @@ def _radam(
         return jnp.where(rho >= threshold, sqrt(jnp.maximum(square, 0)), -1)
 
     assert b2.steps is not None
-    r = by_age(rectifier, b2.steps, born)
+    r = by_age(rectifier, b2.steps, born, g)
     first, second = b1.since(born), b2.since(born)
     mu, nu = b1(mu, g), b2(nu, abs_sq(g))
     direction = first.look_ahead(mu, g) if nesterov else first.debias(mu)

@@ -1,7 +1,7 @@
 """Adan's rescaling."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -49,7 +49,7 @@ def _adan(
     eps_root: Array,
 ) -> tuple[Array, ...]:
     b1, b2, b3 = b1.since(born), b2.since(born), b3.since(born)
-    change = jnp.where(by_age(lambda age: age > 1, t, born), g - last, 0)
+    change = jnp.where(by_age(lambda age: age > 1, t, born, g), g - last, 0)
     m, v, n = b1(m, g), b2(v, change), b3(n, abs_sq(g + b2.rest * change))
     direction = b1.debias(m) + b2.rest * b2.debias(v)
     return divide(direction, sqrt(b3.debias(n) + eps_root) + eps), m, v, n, g

@@ -35,7 +35,7 @@ def without_past(
     g: Array, previous_gradient: Array, born: Sequence[Array], *, count: Array
 ) -> Array:
     """Put `g` in the place of the last gradient, for the entries whose first step this is."""
-    return jnp.where(by_age(lambda age: age > 1, count, born), previous_gradient, g)
+    return jnp.where(by_age(lambda age: age > 1, count, born, g), previous_gradient, g)
 
 
 @recipe
