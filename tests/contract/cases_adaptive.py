@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 
 import graftax as gx
 from support.catalog import SCHEDULE, Case, call, matrices
@@ -21,12 +20,12 @@ def contrib(name, *args, **kwargs):
 CASES = [
     Case(contrib("scale_by_acprop", 0.5, 0.9, eps=0.1, eps_root=1e-3)),
     Case(contrib("acprop", 0.02, weight_decay=0.1, mask=matrices)),
-    Case(contrib("scale_by_ademamix", 0.5, 0.9, 0.95, 0.5, eps_root=1e-3, mu_dtype=jnp.float32)),
+    Case(contrib("scale_by_ademamix", 0.5, 0.9, 0.95, 0.5, eps_root=1e-3)),
     Case(contrib("ademamix", 0.05, b3=SLOW_DECAY, alpha=RISING, weight_decay=0.1, mask=matrices)),
     Case(contrib("scale_by_simplified_ademamix", 0.5, 0.9, eps=0.1, eps_root=1e-3)),
     Case(contrib("simplified_ademamix", 0.01, alpha=RISING, weight_decay=0.1, mask=matrices)),
     Case(contrib("scale_by_adopt", 0.5, 0.9, 0.5, nesterov=True, use_clipping=False)),
-    Case(contrib("adopt", 0.1, mu_dtype=jnp.float32), bad={"clip_value_fn": 1.0}),
+    Case(contrib("adopt", 0.1), bad={"clip_value_fn": 1.0}),
     Case(contrib("scale_by_cocob", 10.0, 1e-3)),
     Case(contrib("cocob", SCHEDULE, weight_decay=0.1, mask=matrices)),
     Case(contrib("scale_by_madgrad", SCHEDULE, 0.5, 1e-3)),

@@ -25,7 +25,8 @@ def with_loss(loss, params):
 @pytest.mark.parametrize(
     "made",
     [
-        call("contrib.adopt", 0.1, nesterov=True, clip_value_fn=lambda step: 0.1 * step),
+        call("contrib.ademamix", 0.1, mu_dtype=jnp.float32),
+        call("contrib.adopt", 0.1, mu_dtype=jnp.float32, nesterov=True, clip_value_fn=SCHEDULE),
         call("contrib.dog", init_step=("distance", 0.1)),
         call("contrib.dog", SCHEDULE, ("learning_rate", 0.5)),
         call("contrib.dowg"),
@@ -196,3 +197,12 @@ def test_a_warm_up_may_be_empty_and_may_scale_a_schedule(learning_rate, steps, r
     tx = contrib.schedule_free_sgd(learning_rate, steps)
     state = gx.set_step_count(tx.init(P), 1)
     assert_close(tx.update(P, state, P)[1].z, P - rate * P)
+
+
+def test_ademamix_s_mu_dtype_holds_for_nu_unless_nu_dtype_is_given():
+    def dtypes(**options):
+        state = contrib.scale_by_ademamix(0.5, 0.5, 0.5, mu_dtype=jnp.bfloat16, **options).init(P)
+        return [str(slot.dtype) for slot in (state.m1, state.m2, state.nu)]
+
+    assert dtypes() == ["bfloat16"] * 3
+    assert dtypes(nu_dtype=jnp.float32) == ["bfloat16", "bfloat16", "float32"]

@@ -67,8 +67,8 @@ def scale_by_acprop(
     Example:
         >>> tx, g = gx.contrib.scale_by_acprop(), jnp.array([4.0])
         >>> _, state = tx.update(g, tx.init(g))
-        >>> tx.update(2 * g, state)[0].round(3)
-        Array([2.], dtype=float32)
+        >>> round(tx.update(2 * g, state)[0].item(), 3)
+        2.0
     """
     return from_kernel(
         _acprop,

@@ -127,8 +127,8 @@ def scale_by_ademamix(
 
     Example:
         >>> tx, g = gx.contrib.scale_by_ademamix(b3=0.75, alpha=2.0), jnp.array([8.0])
-        >>> tx.update(g, tx.init(g))[0].round(3)
-        Array([1.5], dtype=float32)
+        >>> round(tx.update(g, tx.init(g))[0].item(), 3)
+        1.5
     """
 
     def start(params: Params) -> dict[str, Updates]:
@@ -177,8 +177,8 @@ def ademamix(
 
     Example:
         >>> tx, p = gx.contrib.ademamix(0.5, b3=0.75, alpha=2.0), jnp.array([8.0])
-        >>> tx.update(p, tx.init(p), p)[0].round(3)
-        Array([-0.75], dtype=float32)
+        >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
+        -0.75
     """
     return chain(
         scale_by_ademamix(
@@ -219,8 +219,8 @@ def scale_by_simplified_ademamix(
 
     Example:
         >>> tx, g = gx.contrib.scale_by_simplified_ademamix(alpha=2.0), jnp.array([8.0])
-        >>> tx.update(g, tx.init(g))[0].round(3)
-        Array([3.], dtype=float32)
+        >>> round(tx.update(g, tx.init(g))[0].item(), 3)
+        3.0
     """
 
     def start(params: Params) -> dict[str, Updates]:
@@ -264,8 +264,8 @@ def simplified_ademamix(
 
     Example:
         >>> tx, p = gx.contrib.simplified_ademamix(0.5), jnp.array([8.0])
-        >>> tx.update(p, tx.init(p), p)[0].round(3)
-        Array([-0.5], dtype=float32)
+        >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
+        -0.5
     """
     return chain(
         scale_by_simplified_ademamix(

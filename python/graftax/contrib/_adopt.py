@@ -39,8 +39,7 @@ def _adopt(
     bound: Any,
     nesterov: bool,
 ) -> tuple[Array, Array, Array]:
-    # Under an explicit mesh, `where` needs its condition sharded like the leaf.
-    first = by_age(lambda age: age, count, born) == jnp.ones_like(g, count.dtype)
+    first = by_age(lambda age: age, count, born, g) == 1
     scaled = divide(jnp.where(first, 0, g), jnp.maximum(sqrt(nu.real), eps).astype(g.dtype))
     if bound is not None:
         limit = by_age(lambda age: bound(age - 1), count, born) if callable(bound) else bound

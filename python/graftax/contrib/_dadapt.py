@@ -230,8 +230,8 @@ def dadapt_adamw(
 
     Example:
         >>> tx, p = gx.contrib.dadapt_adamw(estim_lr0=0.5), jnp.array([8.0])
-        >>> tx.update(p, tx.init(p), p)[0].round(3)
-        Array([-0.5], dtype=float32)
+        >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
+        -0.5
     """
     b1, b2 = _two_decays("dadapt_adamw", betas)
 
@@ -305,8 +305,8 @@ def prodigy(
 
     Example:
         >>> tx, p = gx.contrib.prodigy(estim_lr0=0.5), jnp.array([8.0])
-        >>> tx.update(p, tx.init(p), p)[0].round(3)
-        Array([-0.5], dtype=float32)
+        >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
+        -0.5
     """
     b1, b2 = _two_decays("prodigy", betas)
     b3 = b2**0.5 if beta3 is None else beta3

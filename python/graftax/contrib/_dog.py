@@ -186,8 +186,8 @@ def dowg(
 
     Example:
         >>> tx, p = gx.contrib.dowg(init_estim_sq_dist=0.25), jnp.array([8.0])
-        >>> tx.update(p, tx.init(p), p)[0].round(3)
-        Array([-0.5], dtype=float32)
+        >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
+        -0.5
     """
     if init_estim_sq_dist is None:
         # From a distance of 0, nothing would ever move.

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -14,7 +15,7 @@ from graftax._core.slots import Count, Slot, declare
 from graftax._core.stateful import from_kernel
 from graftax._core.types import Counter, GradientTransformation, Params, Schedule, Updates
 from graftax.combinators._chain import chain
-from graftax.contrib._plumbing import WEIGHTS, copy_of, value_at
+from graftax.contrib._plumbing import WEIGHTS, copy_of
 from graftax.transforms._decay import add_decayed_weights
 
 
@@ -74,14 +75,15 @@ def scale_by_madgrad(
 
     Example:
         >>> tx, p = gx.contrib.scale_by_madgrad(1.0, momentum=0.5), jnp.array([8.0])
-        >>> tx.update(p, tx.init(p), p)[0].round(3)
-        Array([-1.], dtype=float32)
+        >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
+        -1.0
     """
 
     def weight(count: Array) -> Array:
-        rate = jnp.asarray(value_at(learning_rate, count - 1) + eps)
-        root = jnp.sqrt(count.astype(jnp.float32))
-        return rate * (root if rate.weak_type else root.astype(rate.dtype))
+        rate = learning_rate(count - 1) if callable(learning_rate) else learning_rate
+        with jax.numpy_dtype_promotion("standard"):
+            # Float32 even with x64 on, as in optax: a weight needs no more.
+            return jnp.sqrt(count.astype(jnp.float32)) * (jnp.asarray(rate) + eps)
 
     return from_kernel(
         _madgrad,
@@ -108,8 +110,8 @@ def madgrad(
 
     Example:
         >>> tx, p = gx.contrib.madgrad(1.0, momentum=0.5, weight_decay=1.0), jnp.array([8.0])
-        >>> tx.update(jnp.zeros(1), tx.init(p), p)[0].round(3)
-        Array([-1.], dtype=float32)
+        >>> round(tx.update(jnp.zeros(1), tx.init(p), p)[0].item(), 3)
+        -1.0
     """
     return chain(
         add_decayed_weights(weight_decay),

@@ -83,8 +83,8 @@ def mechanize(
 
     Example:
         >>> tx, p = gx.contrib.mechanize(gx.sgd(1.0), s_init=0.125), jnp.array([4.0])
-        >>> tx.update(p, tx.init(p), p)[0].round(3)
-        Array([-0.5], dtype=float32)
+        >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
+        -0.5
     """
     base = member(base_optimizer, "mechanize: base_optimizer")
     tuners = int(num_betas)

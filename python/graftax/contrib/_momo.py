@@ -230,8 +230,8 @@ def momo_adam(
 
     Example:
         >>> tx, p = gx.contrib.momo_adam(100.0), jnp.array([4.0])
-        >>> tx.update(p, tx.init(p), p, value=8.0)[0].round(3)
-        Array([-2.], dtype=float32)
+        >>> round(tx.update(p, tx.init(p), p, value=8.0)[0].item(), 3)
+        -2.0
     """
     return _momo(
         "momo_adam",

@@ -250,8 +250,8 @@ def schedule_free_adamw(
 
     Example:
         >>> tx, p = gx.contrib.schedule_free_adamw(0.25), jnp.array([4.0])
-        >>> tx.update(p, tx.init(p), p)[0].round(3)
-        Array([-0.25], dtype=float32)
+        >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
+        -0.25
     """
     rate = _warmed_up(learning_rate, warmup_steps)
     rescale = (
