@@ -76,7 +76,7 @@ def accumulate(
     count = _count(name, [(paths[i], leaves[i], axis) for i, axis in batched.items()], size)
     cut = {i: _cut(leaves[i], axis, size) for i, axis in batched.items()}
 
-    def take(i: int, index: ArrayLike) -> Array:
+    def take(i: int, index: ArrayLike) -> Any:
         axis = batched[i] % leaves[i].ndim
         if not count:
             # There is nothing to index, but the results still need their shapes.

@@ -11,6 +11,13 @@ from jax.typing import ArrayLike
 from graftax._core.arguments import Size, check
 from graftax._core.types import PyTree
 from graftax.microbatching._accumulators import AccumulationType, check_accumulators, resolve
+from graftax.microbatching._arguments import (
+    axes_of_leaves,
+    by_position,
+    position,
+    positional_names,
+    several,
+)
 from graftax.microbatching._loop import accumulate
 
 
@@ -26,32 +33,6 @@ class Aux(NamedTuple):
     values: Any
     metrics: Any
     aux: Any
-
-
-def _several(value: Any) -> tuple[Any, ...]:
-    return (value,) if isinstance(value, int | str) else tuple(value)
-
-
-def _positions(name: str, argnums: Sequence[int], args: Sequence[Any]) -> list[int]:
-    for number in argnums:
-        if not -len(args) <= number < len(args):
-            raise TypeError(
-                f"{name}: argument {number} holds the batch, but the call has {len(args)} "
-                "positional arguments. Pass it by position."
-            )
-    return [number % len(args) for number in argnums]
-
-
-def _axes_of_leaves(name: str, in_axes: PyTree, arguments: PyTree) -> list[int | None]:
-    axes, structure = jax.tree.flatten(in_axes, is_leaf=lambda axis: axis is None)
-    try:
-        pieces = structure.flatten_up_to(arguments)  # type: ignore[attr-defined]
-    except (ValueError, TypeError):
-        raise ValueError(
-            f"{name}: in_axes must be one axis, or have an entry for each positional argument, "
-            "within that argument's containers."
-        ) from None
-    return [axis for axis, piece in zip(axes, pieces, strict=True) for _ in jax.tree.leaves(piece)]
 
 
 def _check(name: str, microbatch_size: int | None, accumulator: PyTree) -> None:
@@ -74,12 +55,12 @@ def microbatch(
 
     Args:
         fun: A function of a batch.
-        argnums: The positional arguments that hold the batch. Each may be a tree.
+        argnums: The positions of the arguments that hold the batch. Each may be a tree.
         microbatch_size: The examples in one call, which must divide the batch. With None, `fun`
             itself is returned.
         accumulator: An `AccumulationType` or `Accumulator`, or a prefix tree of the result that
             holds them.
-        argnames: The keyword arguments that hold the batch.
+        argnames: The names of further such arguments.
         in_axes: The batch axis, or one for each of `argnums` and then of `argnames`.
         num_real_microbatches: Run only the first so many. It may be traced, at the price of
             reverse-mode differentiation through the loop.
@@ -92,8 +73,8 @@ def microbatch(
     _check("microbatch", microbatch_size, accumulator)
     if microbatch_size is None:
         return fun
-    numbers, names = _several(argnums), _several(argnames)
-    count = len(numbers) + len(names)
+    keys, names = several(argnums) + several(argnames), positional_names(fun)
+    count = len(keys)
     axes = (in_axes,) * count if isinstance(in_axes, int) else tuple(in_axes)
     if len(axes) != count:
         raise ValueError(
@@ -102,15 +83,16 @@ def microbatch(
 
     @functools.wraps(fun, updated=())
     def microbatched(*args: Any, **kwargs: Any) -> PyTree:
-        if missing := [name for name in names if name not in kwargs]:
-            raise TypeError(f"microbatch: {missing[0]!r} is in argnames. Pass it by keyword.")
-        positions = _positions("microbatch", numbers, args)
+        args, kwargs = by_position(names, args, kwargs)
         # Only the batch is flattened, so that other arguments arrive as the very same objects.
-        batch = {"args": {i: args[i] for i in positions}, "kwargs": {k: kwargs[k] for k in names}}
-        batch_axes = {
-            "args": dict(zip(positions, axes[: len(numbers)], strict=True)),
-            "kwargs": dict(zip(names, axes[len(numbers) :], strict=True)),
-        }
+        batch: dict[str, Any] = {"args": {}, "kwargs": {}}
+        batch_axes: dict[str, Any] = {"args": {}, "kwargs": {}}
+        for key, axis in zip(keys, axes, strict=True):
+            if key in kwargs:
+                batch["kwargs"][key], batch_axes["kwargs"][key] = kwargs[key], axis
+            else:
+                i = position("microbatch", key, names, args)
+                batch["args"][i], batch_axes["args"][i] = args[i], axis
 
         def call(part: Mapping[str, Any]) -> PyTree:
             given = [part["args"].get(i, arg) for i, arg in enumerate(args)]
@@ -120,7 +102,7 @@ def microbatch(
             "microbatch",
             call,
             batch,
-            _axes_of_leaves("microbatch", batch_axes, batch),
+            axes_of_leaves("microbatch", batch_axes, batch),
             int(microbatch_size),
             accumulator,
             num_real_microbatches,
@@ -144,7 +126,7 @@ def micro_vmap(
 
     Args:
         fun: A function of one example.
-        in_axes: As in `jax.vmap`. Keyword arguments are mapped along their first axis.
+        in_axes: As in `jax.vmap`. Keyword arguments past its end are mapped along axis 0.
         out_axes: Must be 0.
         microbatch_size: The examples to map at once. With None, all of them.
         vmap_fn: Called as `vmap_fn(fun, in_axes, out_axes)`.
@@ -158,9 +140,11 @@ def micro_vmap(
     _check("micro_vmap", microbatch_size, accumulator)
     if out_axes != 0:
         raise NotImplementedError("micro_vmap: out_axes must be 0. Move the result's axis instead.")
+    names = positional_names(fun)[: len(in_axes) if isinstance(in_axes, Sequence) else None]
 
     @functools.wraps(fun, updated=())
     def mapped(*args: Any, **kwargs: Any) -> PyTree:
+        args, kwargs = by_position(names, args, kwargs)
         axes = tuple(in_axes) if isinstance(in_axes, Sequence) else (in_axes,) * len(args)
         options = microbatch_size, accumulator, num_real_microbatches
         return _map("micro_vmap", vmap_fn(fun, axes, 0), axes, args, kwargs, *options)
@@ -187,7 +171,7 @@ def _map(
         name,
         lambda part: mapped(*part["args"], **part["kwargs"]),
         arguments,
-        _axes_of_leaves(name, {"args": axes, "kwargs": 0}, arguments),
+        axes_of_leaves(name, {"args": axes, "kwargs": 0}, arguments),
         int(size),
         accumulator,
         real,
@@ -225,8 +209,8 @@ def micro_grad(
         fun: The loss.
         has_aux: `fun` returns a pair, of which the loss is the first.
         argnums: The arguments to differentiate by.
-        batch_argnums: The arguments that hold the batch, along their first axis. So do all
-            keyword arguments.
+        batch_argnums: The arguments that hold the batch, along their first axis. So do the
+            keyword arguments that come after all of these and of `argnums`.
         keep_batch_dim: `fun` gets `batch_argnums` as a batch of one, and not as a bare example.
         microbatch_size: The gradients to hold at once. With None, all of them.
         accumulator: How to join the gradients. See `microbatch`.
@@ -245,10 +229,12 @@ def micro_grad(
     """
     _check("micro_grad", microbatch_size, accumulator)
     value_and_grad = jax.value_and_grad(fun, argnums, has_aux)
+    names = positional_names(fun)[: max(several(argnums) + several(batch_argnums)) + 1]
     options = microbatch_size, (accumulator, AccumulationType.CONCAT), num_real_microbatches
 
     def gradients(*args: Any, **kwargs: Any) -> tuple[PyTree, Aux]:
-        batched = _positions("micro_grad", _several(batch_argnums), args)
+        args, kwargs = by_position(names, args, kwargs)
+        batched = [position("micro_grad", i, names, args) for i in several(batch_argnums)]
 
         def of_example(*example: Any, **keywords: Any) -> tuple[PyTree, Aux]:
             given = list(example)

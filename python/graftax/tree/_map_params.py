@@ -1,6 +1,6 @@
 """Map a function over the per-parameter arrays of a state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from graftax._core.errors import first_few
 from graftax._core.link import member
 from graftax._core.slots import Field, Inner, Slot, declaration, elementwise
 from graftax._core.types import OptState, PyTree
-from graftax.tree._mirrors import find_places, is_array, is_hole
+from graftax.tree._mirrors import array_keys, find_places, is_array, is_hole
 
 
 def map_params(
@@ -48,12 +48,15 @@ def map_params(
         init = member(initable, "tree.map_params: initable").init
     places = find_places(init, state, rest[0] if rest else None)
     other = transform_non_params or (lambda leaf: leaf)
+    single_params: set[Keys] = set()
 
     def in_slot(node: Any, entries: Sequence[Any], keys: Keys, parts: bool) -> Any:
         if (is_leaf and is_leaf(node)) or is_array(node):
             return f(node, *entries)
         if is_hole(node):
             return node
+        if keys in single_params:
+            return jax.tree.map(lambda part: f(part, *entries), node, is_leaf=is_leaf)
         below = children(node)
         columns = [_split(node, below, entry, keys, parts) for entry in entries]
         rows = zip(below, *columns, strict=True)
@@ -73,6 +76,8 @@ def map_params(
         if keys in places.others or is_array(node):
             return other(node)
         fields = declared.fields if declared and kind is None else {}
+        if rest:
+            single_params.update(_single_params(node, fields, keys))
         results = [
             visit(child, (*keys, str(step)), fields.get(str(step), kind))
             for step, child in children(node)
@@ -80,6 +85,15 @@ def map_params(
         return _with_children(node, results)
 
     return visit(state, (), None)
+
+
+def _single_params(state: Any, fields: Mapping[str, Field], keys: Keys) -> Iterator[Keys]:
+    """Where each parameter is in a state's irregular slots, going by a regular one."""
+    slots = {name: kind for name, kind in fields.items() if isinstance(kind, Slot)}
+    regular = [name for name, kind in slots.items() if kind.axes is elementwise]
+    for name in slots.keys() - regular:
+        for model in regular[:1]:
+            yield from array_keys(getattr(state, model), (*keys, name))
 
 
 def _with_children(node: Any, new: Sequence[Any]) -> Any:

@@ -1,19 +1,23 @@
 """Find the parts of a state that mirror the parameters, where no declaration tells."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from graftax._core.align import shape_of, structure_of
+from graftax._core.align import shape_of
 from graftax._core.components import Keys, children, components
 from graftax._core.errors import first_few
 from graftax._core.fill import quietly
 from graftax._core.slots import Inner, Slot, declaration
 from graftax._core.types import MaskedNode, OptState, Params, PyTree
 from graftax._native import leaves_with_keys, owners
+
+# Each guess traces `init` once.
+_MOST_GUESSES = 64
 
 
 @jax.tree_util.register_pytree_node_class
@@ -104,13 +108,9 @@ def _guesses(init: Callable[[Params], OptState], state: OptState, hint: PyTree) 
     # for each parameter.
     slots.sort(key=lambda slot: (is_array(slot), len(jax.tree.leaves(slot))))
     yield from slots[:1]
-    tried = set()
-    for _, node in _walk(state):
-        guess = _plugged(node)
-        if jax.tree.leaves(node) and (outline := _outline(guess)) not in tried:
-            tried.add(outline)
-            if _gives(init, guess, state):
-                yield guess
+    for keys, node in itertools.islice(_walk(state), _MOST_GUESSES):
+        if _follows(init, keys, node):
+            yield _plugged(node)
     yield _plugged(hint) if hint is not None else None
 
 
@@ -119,23 +119,21 @@ def _plugged(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: hole if is_hole(x) else x, tree, is_leaf=is_hole)
 
 
-def _outline(tree: PyTree) -> tuple[Sequence[Any], ...]:
-    keys, leaves = leaves_with_keys(tree)
-    return tuple(keys), tuple(map(shape_of, leaves))
+def _follows(init: Callable[[Params], OptState], keys: Keys, node: Any) -> bool:
+    """Whether `init`, given `node` with other shapes, puts those shapes at the node's place."""
 
+    def grow(x: Any) -> jax.ShapeDtypeStruct:
+        shape = tuple(size + 1 for size in shape_of(x) or (1,))
+        return jax.ShapeDtypeStruct(shape, getattr(x, "dtype", jnp.float32))
 
-def _gives(init: Callable[[Params], OptState], params: Params, state: OptState) -> bool:
-    """Whether `init(params)` has the paths and shapes of `state`, and not for just any `params`."""
+    def outline(tree: PyTree) -> list[Any]:
+        return [(at, x.shape) for at, x in zip(*leaves_with_keys(tree), strict=True)]
 
-    def start(params: Params) -> OptState:
-        with contextlib.suppress(Exception), quietly():
-            return jax.eval_shape(lambda p: init(p), params)
-        return None
-
-    made = start(params)
-    if _outline(made) != _outline(state):
-        return False
-    return bool(structure_of(start([params, params])) != structure_of(made))
+    with contextlib.suppress(Exception), quietly():
+        grown = jax.tree.map(grow, node)
+        made = dict(_walk(jax.eval_shape(lambda params: init(params), _plugged(grown))))
+        return outline(made[keys]) == outline(grown) != []
+    return False
 
 
 def _mirrors(node: Any, params: Params) -> bool:
@@ -147,3 +145,8 @@ def _mirrors(node: Any, params: Params) -> bool:
     # A chain's state is a tuple too, but its links are states.
     nested = any(declaration(type(child)) for _, child in children(node))
     return bool(found) and all(found) and not nested
+
+
+def array_keys(tree: PyTree, keys: Keys) -> Iterator[Keys]:
+    """The places of a tree's arrays, if the tree is at `keys`."""
+    return (at for at, node in _walk(tree, keys, declared=True) if is_array(node))

@@ -3,6 +3,7 @@
 import builtins
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -82,10 +83,10 @@ def sum(tree: PyTree, associative_reduction: bool = False) -> Array:
     """
     rows = _rows(tree=tree)
     if associative_reduction and rows:
-        parts = [_step(_sum, jnp.add)(None, *row) for row in rows]
-        total = jax.tree.reduce_associative(_step(_sum, jnp.add), parts)
+        step = _step(_sum, operator.add)
+        total = jax.tree.reduce_associative(step, [step(None, *row) for row in rows])
     else:
-        total = _reduce(_sum, jnp.add, rows, 0)
+        total = _reduce(_sum, operator.add, rows, 0)
     return measure_of(total, jax.tree.leaves(rows))
 
 
@@ -97,7 +98,7 @@ def vdot(tree_x: PyTree, tree_y: PyTree) -> Array:
         9.0
     """
     rows = _rows(tree_x=tree_x, tree_y=tree_y)
-    return measure_of(_reduce(_dot, jnp.add, rows, 0), jax.tree.leaves(rows))
+    return measure_of(_reduce(_dot, operator.add, rows, 0), jax.tree.leaves(rows))
 
 
 def norm(tree: PyTree, ord: int | str | float | None = None, squared: bool = False) -> Array:
@@ -117,11 +118,13 @@ def norm(tree: PyTree, ord: int | str | float | None = None, squared: bool = Fal
     """
     rows = _rows(tree=tree)
     if ord in (None, 2):
-        total = _reduce(_squares, jnp.add, rows, 0.0)
+        total = _reduce(_squares, operator.add, rows, 0.0)
         result = total if squared else numerics.sqrt(total)
     elif ord in (1, math.inf, "inf", "infinity"):
-        formulas = (_magnitudes, jnp.add) if ord == 1 else (_largest_magnitude, jnp.maximum)
-        total = _reduce(*formulas, rows, 0.0)
+        if ord == 1:
+            total = _reduce(_magnitudes, operator.add, rows, 0.0)
+        else:
+            total = _reduce(_largest_magnitude, jnp.maximum, rows, 0.0)
         result = total * total if squared else total
     else:
         raise ValueError(f"tree.norm: ord must be None, 1, 2 or 'inf', but got {ord!r}.")
