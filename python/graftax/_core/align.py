@@ -42,6 +42,14 @@ class Columns:
             # JAX's message prints whole subtrees.
             raise ValueError(self._structure_message(name, tree)) from None
 
+    def alike(self, name: str, tree: PyTree) -> list[Any]:
+        """As `of`, for a tree that must have the reference's shapes where neither has None."""
+        found = self.of(name, tree)
+        for i, (own, other) in enumerate(zip(self.leaves, found, strict=True)):
+            if own is not None and other is not None and shape_of(own) != shape_of(other):
+                raise self.mismatch(i, name, other)
+        return found
+
     def tree(self, leaves: Sequence[Any]) -> PyTree:
         """Put one value per leaf into the reference's structure."""
         return self.structure.unflatten(leaves)

@@ -10,24 +10,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from graftax._core.align import Columns, shape_of
+from graftax._core.align import Columns
 from graftax._core.link import Link
 from graftax._core.numerics import is_inert, is_trainable
-from graftax._core.types import OptState, Params, Updates
+from graftax._core.types import OptState, Params, PyTree, Updates
 
 _FLOAT16 = np.dtype(np.float16)
 
 
 def guarded_update(
-    link: Link, updates: Updates, state: OptState, params: Params, extra_args: dict[str, Any]
+    link: Link,
+    updates: Updates,
+    state: OptState,
+    params: Params,
+    extra_args: dict[str, Any],
+    *,
+    returns_updates: bool = True,
 ) -> tuple[Updates, OptState]:
     """Run `link`, give untrainable leaves a zero update, and check the result against `params`.
 
-    The result is checked, and not the input, because a link may take per-example gradients.
+    The result is checked, and not the input, because a link may take per-example gradients. One
+    that returns a measurement, and no updates, is left alone.
     """
     given = Columns("updates", updates)
     try:
-        weights = given.structure.flatten_up_to(params)
+        weights = given.structure.flatten_up_to(_like(updates, params))
     except (ValueError, TypeError):
         weights = [None] * len(given.leaves)
     inert = [
@@ -40,24 +47,47 @@ def guarded_update(
         for i in inert:
             marked[i] = np.zeros(np.shape(marked[i]), bool)
         updates = given.tree(marked)
-
-    updates, state = link(updates, state, params, extra_args)
-
-    result = Columns("updates", updates)
-    # Ahead of `lookahead` in a foreign chain, params are a pair and the updates not yet.
-    if params is not None and type(params).__name__ != "LookaheadParams":
-        for i, (u, p) in enumerate(zip(result.leaves, result.of("params", params), strict=True)):
-            if u is not None and p is not None and shape_of(u) != shape_of(p):
-                raise result.mismatch(i, "params", p)
     # Links pass float16 leaves on in float32, where a small rate cannot flush them to zero.
     halves = [i for i, p in enumerate(weights) if _is_half(p) and _is_half(given.leaves[i])]
-    if (inert or halves) and result.structure == given.structure:
+
+    def finish(updates: Updates, params: Params) -> Updates:
+        result = Columns("updates", updates)
+        if params is not None:
+            result.alike("params", params)
+        if not ((inert or halves) and result.structure == given.structure):
+            return updates
         for i in halves:
             result.leaves[i] = jax.tree.map(lambda u: u.astype(_FLOAT16), result.leaves[i])
         for i in inert:
             result.leaves[i] = _zero_update(result.leaves[i], weights[i])
-        updates = result.tree(result.leaves)
-    return updates, state
+        return result.tree(result.leaves)
+
+    result, state = link(updates, state, params, extra_args)
+    if not returns_updates:
+        return result, state
+    if _is_pair(result) and _is_pair(params) and not _is_pair(updates):
+        return type(result)(*map(finish, result, params)), state
+    return finish(result, _like(result, params)), state
+
+
+def fast_weights(params: Params) -> Params:
+    """The weights that gradients belong to: under `lookahead`, the fast ones."""
+    return params.fast if _is_pair(params) else params
+
+
+def as_floats(tree: PyTree) -> PyTree:
+    """Put float zeros in place of the marks of untrainable leaves, for a user's function."""
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32) if is_inert(x) else x, tree)
+
+
+def _is_pair(tree: PyTree) -> bool:
+    # By name, as it may be optax's class.
+    return type(tree).__name__ == "LookaheadParams"
+
+
+def _like(updates: Updates, params: Params) -> Params:
+    """Ahead of `lookahead`, the parameters are a pair and the updates not yet."""
+    return params if _is_pair(updates) else fast_weights(params)
 
 
 def _is_half(leaf: Any) -> bool:

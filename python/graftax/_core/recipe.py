@@ -31,10 +31,15 @@ _RULES: dict[Callable[..., Any], Mapping[str, Rule | DtypeRule]] = {}
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Recipe:
-    """A call of a factory, with its defaults filled in."""
+    """A call of a factory, with its defaults filled in.
+
+    Attributes:
+        built_as: The call of another factory whose result this one returned, such as a `chain`.
+    """
 
     factory: Callable[..., Any]
     call: inspect.BoundArguments
+    built_as: "Recipe | None" = None
 
     @property
     def arguments(self) -> Mapping[str, Any]:
@@ -131,7 +136,10 @@ class _Update(_Function):
     def __call__(
         self, updates: Updates, state: OptState, params: Params = None, **extra_args: Any
     ) -> tuple[Updates, OptState]:
-        return guarded_update(self.function, updates, state, params, extra_args)
+        returns_updates = getattr(self.recipe.factory, "returns_updates", True)
+        return guarded_update(
+            self.function, updates, state, params, extra_args, returns_updates=returns_updates
+        )
 
 
 class _Schedule(_Function):
@@ -159,7 +167,7 @@ def recipe(factory: Callable[_P, _Made]) -> Callable[_P, _Made]:
         for argument, rule in rules.items():
             rule.check(name, argument, call.arguments[argument])
         made: Any = factory(*call.args, **call.kwargs)
-        made_by = Recipe(make, call)
+        made_by = Recipe(make, call, recipe_of(made))
         if isinstance(made, GradientTransformation):
             return GradientTransformationExtraArgs(
                 _Init(made_by, made.init), _Update(made_by, own_link(name, made.update))
@@ -170,6 +178,21 @@ def recipe(factory: Callable[_P, _Made]) -> Callable[_P, _Made]:
     return make
 
 
+def recipe_for(public: Callable[..., Any]) -> Callable[[Callable[_P, _Made]], Callable[_P, _Made]]:
+    """`recipe`, for the factory behind a public class or function that takes the same arguments.
+
+    Errors and reprs carry the public name, and `inject_hyperparams` treats both alike.
+    """
+
+    def decorate(factory: Callable[_P, _Made]) -> Callable[_P, _Made]:
+        factory.__name__ = public.__name__
+        make = recipe(factory)
+        _RULES[public] = _RULES[make]
+        return make
+
+    return decorate
+
+
 def recipe_of(tx: Any) -> Recipe | None:
     """The call that made a transformation's `update`, or None if it is foreign."""
     update = getattr(tx, "update", None)
@@ -178,7 +201,7 @@ def recipe_of(tx: Any) -> Recipe | None:
 
 def injectable_rules(factory: Callable[..., Any]) -> dict[str, Rule] | None:
     """The rules of a factory's hyperparameters, or None if it is foreign."""
-    rules = _RULES.get(factory) if inspect.isfunction(factory) else None
+    rules = _RULES.get(factory) if inspect.isfunction(factory) or inspect.isclass(factory) else None
     if rules is None:
         return None
     return {n: rule for n, rule in rules.items() if isinstance(rule, Rule) and rule.injectable}

@@ -1,7 +1,7 @@
 """The `(init, update)` pair, and the names for what flows through it."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from jax.typing import ArrayLike
 
@@ -17,6 +17,32 @@ Schedule: TypeAlias = Callable[[ArrayLike], ArrayLike]
 ScalarOrSchedule: TypeAlias = ArrayLike | Schedule
 # A tree of bools, which may be a prefix of the parameters, or a function that makes one from them.
 MaskOrFn: TypeAlias = Any
+ArrayTree: TypeAlias = ArrayLike | Iterable["ArrayTree"] | Mapping[Any, "ArrayTree"]
+
+
+class TransformInitFn(Protocol):
+    """The `init` of a transformation."""
+
+    def __call__(self, params: Params) -> OptState:
+        """Return the state before the first update."""
+
+
+class TransformUpdateFn(Protocol):
+    """The `update` of a transformation."""
+
+    def __call__(
+        self, updates: Updates, state: OptState, params: Params | None = None
+    ) -> tuple[Updates, OptState]:
+        """Return the transformed updates and the next state."""
+
+
+class TransformUpdateExtraArgsFn(Protocol):
+    """An `update` that also takes keyword arguments, such as the loss's `value`."""
+
+    def __call__(
+        self, updates: Updates, state: OptState, params: Params | None = None, **extra_args: Any
+    ) -> tuple[Updates, OptState]:
+        """Return the transformed updates and the next state."""
 
 
 class GradientTransformation(NamedTuple):

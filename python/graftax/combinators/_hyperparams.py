@@ -21,7 +21,10 @@ from graftax._core.slots import Hyperparams, Inner, declaration
 from graftax._core.types import GradientTransformation, OptState
 from graftax._core.values import brief
 from graftax.combinators._chain import chain, named_chain
+from graftax.combinators._flatten import flatten
+from graftax.combinators._foreign import adapted
 from graftax.combinators._inject import injected
+from graftax.combinators._monitor import monitored
 from graftax.combinators._parallel import parallel
 from graftax.combinators._partition import partition
 from graftax.tree._scalars import as_replacement
@@ -82,11 +85,7 @@ def _members(made_by: Recipe, state: OptState) -> Iterator[tuple[Any, OptState, 
         txs = arguments["transforms"] if factory is partition else dict(enumerate(arguments["txs"]))
         states, field = getattr(state, "inner_states", None), ["inner_states"]
     else:
-        declared = declaration(type(state))
-        inner = [f for f, k in declared.fields.items() if isinstance(k, Inner)] if declared else []
-        wrapped = [a for a in arguments.values() if hasattr(a, "init") and hasattr(a, "update")]
-        for tx, name in zip(wrapped, inner, strict=False):
-            yield tx, getattr(state, name), (name,), ()
+        yield from _wrapped(made_by, state)
         return
     found = {str(step): (step, child) for step, child in children(states)}
     if found.keys() != set(map(str, txs)):
@@ -99,6 +98,36 @@ def _members(made_by: Recipe, state: OptState) -> Iterator[tuple[Any, OptState, 
             yield tx, child.inner_state, (*field, str(key), "inner_state"), (step,)
         else:
             yield tx, child, (*field, str(key)), (step,)
+
+
+def _wrapped(made_by: Recipe, state: OptState) -> Iterator[tuple[Any, OptState, Keys, Route]]:
+    """`_members`, for a factory that is no container of transformations."""
+    arguments = made_by.arguments
+    wrapped = [a for a in arguments.values() if hasattr(a, "init") and hasattr(a, "update")]
+    if made_by.factory in (flatten, adapted):
+        yield next(iter(arguments.values())), state, (), ()
+    elif made_by.factory is monitored:
+        pairs = zip(arguments["measures"].items(), state.measure_states, strict=True)
+        for i, ((name, tx), inner) in enumerate(pairs):
+            yield tx, inner, ("measure_states", str(i)), (name,)
+    elif made_by.built_as is not None:
+        yield from _within(made_by.built_as, state, wrapped) if wrapped else ()
+    elif declared := declaration(type(state)):
+        fields = [field for field, kind in declared.fields.items() if isinstance(kind, Inner)]
+        for tx, field in zip(wrapped, fields, strict=False):
+            yield tx, getattr(state, field), (field,), ()
+
+
+def _within(
+    made_by: Recipe, state: OptState, wanted: list[Any]
+) -> Iterator[tuple[Any, OptState, Keys, Route]]:
+    """Find the user's transformations among those that a factory put together."""
+    for tx, inner, keys, route in _members(made_by, state):
+        if any(tx is given for given in wanted):
+            yield tx, inner, keys, route
+        elif below := recipe_of(tx):
+            for found, own, more_keys, more_route in _within(below, inner, wanted):
+                yield found, own, (*keys, *more_keys), (*route, *more_route)
 
 
 def _qualified(found: Sequence[Setting]) -> list[str]:

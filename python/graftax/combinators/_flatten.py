@@ -1,0 +1,68 @@
+"""Treat all parameters as one vector."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from graftax._core.align import Columns
+from graftax._core.link import member
+from graftax._core.numerics import common_dtype, is_inert, is_trainable
+from graftax._core.recipe import recipe
+from graftax._core.slots import Shape
+from graftax._core.types import GradientTransformation, OptState, Params, Updates
+
+
+@recipe
+def flatten(inner: GradientTransformation) -> GradientTransformation:
+    """Run `inner` on one vector that joins all leaves, and split its updates again.
+
+    The state is `inner`'s. Whatever `inner` computes for each leaf, such as a norm, is now computed
+    for the whole model. Extra arguments are passed on as they are.
+
+    Example:
+        >>> params = {"bias": jnp.ones(2), "kernel": jnp.ones((2, 2))}
+        >>> gx.flatten(gx.trace(0.9)).init(params).trace.shape
+        (6,)
+    """
+    tx = member(inner, "flatten: inner")
+
+    def init(params: Params) -> OptState:
+        return tx.init(_join(jax.tree.leaves(params)))
+
+    def update(
+        updates: Updates, state: OptState, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, OptState]:
+        given = Columns("updates", updates)
+        present = [i for i, g in enumerate(given.leaves) if g is not None]
+        if params is not None:
+            weights = given.alike("params", params)
+            params = _join([weights[i] for i in present])
+        grads = [given.leaves[i] for i in present]
+        vector, state = tx.update(_join(grads), state, params, extra_args)
+        parts = dict(zip(present, _split(vector, tuple(map(np.shape, grads))), strict=True))
+        leaves = [g if is_inert(g) else parts.get(i) for i, g in enumerate(given.leaves)]
+        return given.tree(leaves), state
+
+    return GradientTransformation(init, update)
+
+
+@jax.jit
+def _join(leaves: list[Array]) -> Array:
+    dtype = common_dtype(leaves)
+    # A leaf that cannot be trained keeps its stretch, so that the layout follows from the shapes.
+    parts = [
+        x.ravel().astype(dtype) if is_trainable(x) else jnp.zeros(x.size, dtype) for x in leaves
+    ]
+    return jnp.concatenate(parts) if parts else jnp.zeros(0, dtype)
+
+
+def _pieces(vector: Array, shapes: tuple[Shape, ...]) -> list[Array]:
+    parts = jax.lax.split(vector, list(map(math.prod, shapes))) if shapes else []
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+_split = jax.jit(_pieces, static_argnums=1)

@@ -1,0 +1,195 @@
+"""The limited-memory BFGS estimate of the inverse Hessian."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from graftax._core.align import Columns
+from graftax._core.arguments import Size
+from graftax._core.fill import full, zero_count
+from graftax._core.leafwise import leafwise
+from graftax._core.link import wrong_state
+from graftax._core.numerics import (
+    cast_like,
+    common_dtype,
+    divide,
+    is_inert,
+    safe_increment,
+    shrink_factor,
+    widen,
+)
+from graftax._core.recipe import recipe
+from graftax._core.slots import Axes, Count, Global, Slot, SlotShapes, declare
+from graftax._core.types import Counter, GradientTransformation, Params, PyTree, Updates
+from graftax.transforms._clip import global_norm
+from graftax.transforms._scale import multiply
+
+
+def _ring(shapes: SlotShapes) -> Axes:
+    return (None, *range(len(shapes.param)))
+
+
+@declare(
+    count=Count(restarts=True),
+    params=Slot(history=True),
+    updates=Slot(history=True),
+    diff_params_memory=Slot(axes=_ring, history=True),
+    diff_updates_memory=Slot(axes=_ring, history=True),
+    weights_memory=Global(),
+)
+class ScaleByLBFGSState(NamedTuple):
+    """The last point and gradient, and a ring of earlier changes along the memories' first axis.
+
+    Attributes:
+        count: The number of updates so far.
+        params: The parameters at the last update.
+        updates: The gradients at the last update.
+        diff_params_memory: The changes `s` of the parameters.
+        diff_updates_memory: The changes `y` of the gradients.
+        weights_memory: `1 / (s . y)` for each pair, and 0 for one that is empty.
+    """
+
+    count: Counter
+    params: Params
+    updates: Updates
+    diff_params_memory: PyTree
+    diff_updates_memory: PyTree
+    weights_memory: Array
+
+
+@leafwise("params, updates, diff_params_memory, diff_updates_memory", state=ScaleByLBFGSState)
+def _remember(
+    g: Array,
+    p: Array,
+    params: Array,
+    updates: Array,
+    diff_params_memory: Array,
+    diff_updates_memory: Array,
+    *,
+    place: Array,
+    first: Array,
+) -> tuple[Array, ...]:
+    def store(memory: Array, change: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(memory, jnp.where(first, 0, change), place, 0)
+
+    return p, g, store(diff_params_memory, p - params), store(diff_updates_memory, g - updates)
+
+
+@leafwise("product")
+def _dot(g: Array, other: Array) -> Array:
+    return jnp.sum((g.conj() * other).real)
+
+
+@leafwise()
+def _add(g: Array, other: Array, *, times: Array) -> Array:
+    return g + times * other
+
+
+def _pair(state: ScaleByLBFGSState, g: Updates, place: Array) -> tuple[PyTree, PyTree]:
+    """The changes `s` and `y` at one place of the ring, for the leaves that have a gradient."""
+
+    def pick(g: Array | None, memory: Array) -> Array | None:
+        if g is None or is_inert(g):
+            return g
+        return lax.dynamic_index_in_dim(memory, place, keepdims=False)
+
+    s, y = (
+        jax.tree.map(pick, g, memory, is_leaf=lambda x: x is None)
+        for memory in (state.diff_params_memory, state.diff_updates_memory)
+    )
+    return s, y
+
+
+def _two_loops(g: Updates, state: ScaleByLBFGSState, places: Array, scale: Array) -> Updates:
+    """The estimate times `g`. `places` lists the ring from its oldest pair to its newest."""
+
+    def weighted(place: Array, a: PyTree, b: PyTree) -> Array:
+        product: Array = _dot.sum(a, b)
+        return state.weights_memory[place].astype(product.dtype) * product
+
+    def strip(q: Updates, place: Array) -> tuple[Updates, Array]:
+        s, y = _pair(state, g, place)
+        alpha = weighted(place, q, s)
+        return _add(q, y, times=-alpha), alpha
+
+    def restore(r: Updates, row: tuple[Array, Array]) -> tuple[Updates, None]:
+        place, alpha = row
+        s, y = _pair(state, g, place)
+        return _add(r, s, times=alpha - weighted(place, r, y)), None
+
+    q, alphas = lax.scan(strip, g, places, reverse=True)
+    return lax.scan(restore, multiply(q, factor=scale), (places, alphas))[0]
+
+
+@functools.partial(jax.jit, static_argnames="rescale")
+def _step(
+    g: Updates, state: ScaleByLBFGSState, params: Params, *, rescale: bool
+) -> tuple[Updates, ScaleByLBFGSState]:
+    size, first = len(state.weights_memory), state.count == 0
+    places = (state.count % size + jnp.arange(size, dtype=jnp.int32)) % size
+    slots = _remember(g, params, *state[1:5], place=places[-1], first=first)
+    state = ScaleByLBFGSState(safe_increment(state.count), *slots, state.weights_memory)
+    s, y = _pair(state, g, places[-1])
+    curvature, squares = _dot.sum(y, s), _dot.sum(y, y)
+    weight = divide(jnp.ones_like(curvature), curvature).astype(state.weights_memory.dtype)
+    state = state._replace(weights_memory=state.weights_memory.at[places[-1]].set(weight))
+    scale = jnp.ones_like(curvature)
+    if rescale:
+        cautious = shrink_factor(lax.stop_gradient(global_norm(g)), 1.0).astype(scale.dtype)
+        scale = jnp.where(first, cautious, jnp.where(squares > 0, divide(curvature, squares), 1))
+    g = jax.tree.map(lambda x, own: x if is_inert(x) else x.astype(common_dtype([x, own])), g, s)
+    wide = jax.tree.map(lambda x: x if is_inert(x) else widen(x), g)
+    return jax.tree.map(cast_like, _two_loops(wide, state, places, scale), g), state
+
+
+@recipe
+def scale_by_lbfgs(
+    memory_size: Size = 10, scale_init_precond: bool = True
+) -> GradientTransformation:
+    """Multiply gradients by an estimate of the inverse Hessian, from the last few steps.
+
+    Starting from `H = c * I`, each remembered change `s` of the parameters and `y` of the
+    gradients gives `H = V' H V + r s s'`, where `r = 1 / (s . y)` and `V = I - r y s'`.
+
+    Args:
+        memory_size: How many changes to remember. Each takes two copies of the parameters.
+        scale_init_precond: Take `c = (s . y) / (y . y)` from the newest change, and
+            `min(1, 1 / |g|)` at the first step. Otherwise `c = 1`.
+
+    Reference:
+        Nocedal and Wright, 2006, "Numerical Optimization", algorithms 7.4 and 7.5.
+
+    Example:
+        >>> tx, p = gx.scale_by_lbfgs(), jnp.array([1.0])
+        >>> _, state = tx.update(4 * p, tx.init(p), p)
+        >>> tx.update(4 * (p / 2), state, p / 2)[0]  # Newton's step for 2 * p**2
+        Array([0.5], dtype=float32)
+    """
+
+    def init(params: Params) -> ScaleByLBFGSState:
+        def ring() -> PyTree:
+            # Broadcasting keeps the parameter's sharding.
+            return jax.tree.map(lambda x: lax.broadcast(x, (int(memory_size),)), full(params))
+
+        weights = jnp.zeros(int(memory_size))
+        return ScaleByLBFGSState(zero_count(), full(params), full(params), ring(), ring(), weights)
+
+    def update(
+        updates: Updates, state: ScaleByLBFGSState, params: Params
+    ) -> tuple[Updates, ScaleByLBFGSState]:
+        if (size := len(state.weights_memory)) != memory_size:
+            needed = f"a memory of {memory_size} steps"
+            raise ValueError(wrong_state("scale_by_lbfgs", needed, f"one of {size}"))
+        given = Columns("updates", updates)
+        # Where there is no gradient, a model may hold things that `jit` cannot take.
+        pairs = zip(given.leaves, given.alike("params", params), strict=True)
+        params = given.tree([None if g is None else p for g, p in pairs])
+        result: tuple[Updates, ScaleByLBFGSState] = _step(
+            updates, state, params, rescale=bool(scale_init_precond)
+        )
+        return result
+
+    return GradientTransformation(init, update)
