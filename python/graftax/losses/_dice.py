@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -161,7 +160,7 @@ def multiclass_generalized_dice_loss(
     check(NonNegative, loss, smooth=smooth)
     x, y = _paired(loss, predictions, targets)
     if not numerics.is_inexact(y.dtype):
-        y = y.astype(np.float32)
+        y = y.astype(float)
     dtype, (x, y, smooth) = widened(x, y, smooth)
     rarity = 1 / (jnp.sum(y, tuple(range(y.ndim - 1))) ** 2 + 1e-7)
     p = _probabilities(x) if apply_softmax else x

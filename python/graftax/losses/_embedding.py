@@ -20,15 +20,16 @@ from graftax.losses._operands import (
 )
 
 
-def _direction(x: Array, axes: tuple[int, ...], least_square: ArrayLike) -> Array:
-    """`x / sqrt(max(||x||^2, least_square))`, and 0 where that is `0 / 0`."""
-    # In units of the largest entry, the squares neither overflow nor vanish.
-    peak = jnp.max(jnp.abs(lax.stop_gradient(x)), axes, keepdims=True, initial=0)
-    unit = jnp.where(peak == 0, 1, peak)
-    norm = unit * numerics.sqrt(jnp.sum(jnp.square(x / unit), axes, keepdims=True))
+def _direction(x: Array, axes: tuple[int, ...], least_square: ArrayLike) -> tuple[Array, Array]:
+    """A vector and a factor whose product is `x / sqrt(max(||x||^2, least_square))`, or 0."""
     least = numerics.sqrt(jnp.asarray(least_square, x.dtype))
-    result: Array = numerics.divide(x, jnp.maximum(norm, least))
-    return result
+    peak = jnp.max(jnp.abs(lax.stop_gradient(x)), axes, keepdims=True, initial=0)
+    unit = jnp.maximum(peak, lax.stop_gradient(least))
+    # In units of the largest entry, the squares neither overflow nor vanish.
+    shrink = jnp.maximum(1 / jnp.where(unit == 0, 1, unit), jnp.finfo(x.dtype).tiny)
+    x *= shrink
+    norm = jnp.maximum(numerics.sqrt(jnp.sum(x * x, axes, keepdims=True)), least * shrink)
+    return x, numerics.divide(jnp.ones_like(norm), norm)
 
 
 def _cosine(
@@ -50,8 +51,10 @@ def _cosine(
     if mask is not None:
         vectors = [masked(x, mask, shape) for x in vectors]
     # Each is normalised before it is broadcast: comparing all pairs takes one norm a vector.
-    a, b = (_direction(lax.broadcast_to_rank(x, len(shape)), axes, epsilon) for x in vectors)
-    cosine = jnp.sum(a * b, axes)
+    (a, per_a), (b, per_b) = (
+        _direction(lax.broadcast_to_rank(x, len(shape)), axes, epsilon) for x in vectors
+    )
+    cosine = jnp.sum(a * b, axes) * jnp.squeeze(per_a * per_b, axes)
     return (1 - cosine if distance else cosine).astype(dtype)
 
 
@@ -123,7 +126,7 @@ def ntxent(embeddings: ArrayLike, labels: ArrayLike, temperature: Positive = 0.0
             f"{labels.shape}. Give them the shapes (batch, features) and (batch,)."
         )
     dtype, (x, temperature) = widened(embeddings, temperature)
-    x = _direction(x, (-1,), jnp.finfo(x.dtype).eps)
+    x = jnp.multiply(*_direction(x, (-1,), jnp.finfo(x.dtype).eps))
     similarity = x @ x.T / temperature
     alike = labels.reshape(len(x), 1) == labels.reshape(1, len(x))
     pairs = alike & ~jnp.eye(len(x), dtype=bool)

@@ -1,7 +1,5 @@
 """Elementwise losses on the difference between a prediction and its target."""
 
-import math
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -74,8 +72,7 @@ def log_cosh(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
     joint_shape("log_cosh", predictions=predictions, targets=targets)
     dtype, (x, y) = widened(predictions, 0 if targets is None else targets)
     size = jnp.abs(x - y)
-    # The first form overflows for a large error, and the second cancels for a small one.
-    small = size < 1
-    near = jnp.log1p(2 * jnp.sinh(jnp.where(small, size, 0) / 2) ** 2)
-    far = size + jnp.log1p(jnp.exp(-2 * size)) - math.log(2)
-    return jnp.where(small, near, far).astype(dtype)
+    # Going by `cosh - 1` keeps a small error's digits. Past 20, the slope is 1 even in float64.
+    curved = jnp.minimum(size, 20)
+    grown = jnp.expm1(curved)
+    return (jnp.log1p(grown * grown / (2 + 2 * grown)) + (size - curved)).astype(dtype)

@@ -12,7 +12,9 @@ from graftax.losses._operands import floating, joint_shape, widened
 
 
 def _cross_entropy(x: Array, y: Array) -> Array:
-    return weigh(y, jax.nn.softplus(-x)) + weigh(1 - y, jax.nn.softplus(x))
+    positive = x >= 0
+    size, doubt = jnp.where(positive, x, -x), jnp.where(positive, 1 - y, y)
+    return jnp.log1p(jnp.exp(-size)) + weigh(doubt, size)
 
 
 def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
