@@ -1,0 +1,281 @@
+"""Muon: momentum, orthogonalized."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from graftax._core.align import Columns
+from graftax._core.arguments import Decay, Dtype, NonNegative, Rate, Real, SizeOrZero, check
+from graftax._core.fill import average, zero_count
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import Ema, ema_of, is_trainable, real_dtype, safe_increment, widen
+from graftax._core.recipe import recipe
+from graftax._core.slots import Count, Global, Slot, declare
+from graftax._core.stacks import map_stacked
+from graftax._core.stateless import of_updates
+from graftax._core.types import Counter, GradientTransformation, MaskOrFn, Params, PyTree, Updates
+from graftax.combinators._chain import chain
+from graftax.combinators._partition import partition
+from graftax.contrib._matrices import AxisOrAxes, View, axes_by_leaf, views, where
+from graftax.contrib._newton_schulz import PRECONDITIONERS, orthogonalize
+from graftax.optimizers._adam import adamw
+from graftax.transforms._decay import add_decayed_weights
+from graftax.transforms._scale import multiply, scale_by_learning_rate
+
+_STANDARD = (3.4445, -4.775, 2.0315)
+_PRESETS: Mapping[str, Any] = {
+    "standard": _STANDARD,
+    # Ahn et al., 2025, "Dion: distributed orthonormalized updates".
+    "dion": (
+        (4.0848, -6.8946, 2.927),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
+
+
+class MuonDimensionNumbers(NamedTuple):
+    """How Muon reads a tensor. Along any axis that is not named, it holds separate matrices.
+
+    Attributes:
+        reduction_axis: The axis or axes that the layer sums over, which become the rows.
+        output_axis: The axis or axes of the layer's output, which become the columns.
+    """
+
+    reduction_axis: AxisOrAxes = 0
+    output_axis: AxisOrAxes = 1
+
+
+@declare("ns_coeffs", count=Count(), mu=Slot(), ns_coeffs=Global(learned=False))
+class MuonState(NamedTuple):
+    """The moving average of the gradient before its bias correction, and the iteration's weights."""
+
+    count: Counter
+    mu: Updates
+    ns_coeffs: Array
+
+
+class _Method(NamedTuple):
+    view: View
+    steps: int
+    preconditioning: str
+    adaptive: bool
+
+
+@leafwise("update, mu")
+def _momentum(g: Array, mu: Array, *, beta: Ema, nesterov: bool) -> tuple[Array, Array]:
+    mu = beta(mu, g)
+    return beta.look_ahead(mu, g) if nesterov else beta.debias(mu), mu
+
+
+def _orthogonal(method: _Method, shared: tuple[Array, Array], m: Array) -> Array:
+    view, (abc, eps), m = method.view, shared, widen(m)
+    if m.ndim == 2 and len(view.row_axes) == len(view.column_axes) == 1:
+        # Either way round is the same matrix, but "aol" scales a square one by its own rows.
+        view = View(m.shape, (0,), (1,))
+    eps = jnp.asarray(eps, real_dtype(m.dtype))
+    matrices = orthogonalize(view.matrices(m), abc, method.steps, eps, method.preconditioning)
+    result = view.tensor(matrices)
+    return jnp.vdot(m, result) * result if method.adaptive else result
+
+
+def _coefficients(given: Any, steps: int) -> Any:
+    """Look a preset up, and check the result."""
+    if isinstance(given, str):
+        if given not in _PRESETS:
+            raise ValueError(f"muon: ns_coeffs is {given!r}, but the presets are {list(_PRESETS)}.")
+        given = _PRESETS[given]
+    for value in jax.tree.leaves(given):
+        check(Real, "muon", ns_coeffs=value)
+    shape = np.array(jax.tree.map(lambda x: np.zeros(np.shape(x)), given), object).shape
+    if len(shape) not in (1, 2) or shape[-1] != 3:
+        raise ValueError(f"muon: ns_coeffs must be a triple or rows of them, not of shape {shape}.")
+    if len(shape) == 2 and shape[0] > steps:
+        raise ValueError(
+            f"muon: ns_coeffs has {shape[0]} rows, one for each iteration, but ns_steps is {steps}. "
+            f"Pass ns_steps={shape[0]}."
+        )
+    return given
+
+
+def _matrices(numbers: Any, tree: PyTree) -> tuple[Columns, dict[int, View]]:
+    """The view of each leaf that has something to train."""
+    given, found = Columns("updates", tree), {}
+    for i, view in enumerate(views("weight_dimension_numbers", numbers, tree)):
+        leaf = given.leaves[i]
+        if leaf is None or not is_trainable(leaf):
+            continue
+        if view is None and np.ndim(leaf) != 2:
+            raise ValueError(
+                f"scale_by_muon needs matrices, and {where(given, i)} is not one. Give its axes in "
+                "weight_dimension_numbers, or use gx.contrib.muon, which leaves it to Adam."
+            )
+        if np.size(leaf):
+            found[i] = view or View(np.shape(leaf), (0,), (1,))
+    return given, found
+
+
+@recipe
+def scale_by_muon(
+    ns_coeffs: Any = _STANDARD,
+    ns_steps: SizeOrZero = 5,
+    beta: Decay = 0.95,
+    eps: NonNegative = 1e-8,
+    mu_dtype: Dtype = None,
+    *,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: str = "frobenius",
+    weight_dimension_numbers: Any = None,
+) -> GradientTransformation:
+    """Replace each matrix's momentum `U S V^T` with roughly `U V^T`.
+
+    The momentum is scaled to a spectral norm of at most 1, and then goes through the Newton-Schulz
+    iteration `X = (a + b A + c A^2) X`, where `A = X X^T`. Leaves of one shape do so as a batch.
+
+    Args:
+        ns_coeffs: `(a, b, c)`; a row of them for each iteration; or "standard" or "dion".
+        ns_steps: The number of iterations. If `ns_coeffs` has fewer rows, there are only that many.
+        beta: The momentum's decay.
+        eps: Keeps the first scaling from dividing by zero.
+        mu_dtype: The momentum's dtype. By default, the parameter's.
+        nesterov: Use the momentum as it would be one step later.
+        adaptive: Multiply the result by its inner product with the momentum.
+        preconditioning: The first scaling: by the "frobenius", the "spectral" or the "schatten"
+            4-norm, or "aol", which divides each row by the root of its sum in `|A|`.
+        weight_dimension_numbers: How to read leaves as matrices: `MuonDimensionNumbers`, a tree of
+            them, or a function from the parameters to either. By default, each leaf must be one.
+
+    Reference:
+        Jordan et al., 2024, "Muon: an optimizer for hidden layers in neural networks".
+
+    Example:
+        >>> tx, g = gx.contrib.scale_by_muon((1.5, -0.5, 0.0), 20), jnp.diag(jnp.array([9.0, -0.5]))
+        >>> tx.update(g, tx.init(g))[0].diagonal().round(3)
+        Array([ 1., -1.], dtype=float32)
+    """
+    coefficients = _coefficients(ns_coeffs, ns_steps)
+    if preconditioning not in PRECONDITIONERS:
+        known = list(PRECONDITIONERS)
+        raise ValueError(f"muon: preconditioning must be one of {known}, not {preconditioning!r}.")
+    options = int(ns_steps), preconditioning, bool(adaptive)
+
+    def init(params: Params) -> MuonState:
+        _matrices(weight_dimension_numbers, params)
+        mu = average(params, beta, mu_dtype, "mu_dtype")
+        return MuonState(zero_count(), mu, jnp.array(coefficients))
+
+    def update(updates: Updates, state: MuonState) -> tuple[Updates, MuonState]:
+        count = safe_increment(state.count)
+        updates, mu = _momentum(updates, state.mu, beta=ema_of(beta, count), nesterov=nesterov)
+        given, found = _matrices(weight_dimension_numbers, updates)
+        rows = {i: (given.leaves[i],) for i in found}
+        methods = {i: _Method(view, *options) for i, view in found.items()}
+        done = map_stacked(_orthogonal, (state.ns_coeffs, eps), rows, methods)
+        updates = given.tree([done.get(i, leaf) for i, leaf in enumerate(given.leaves)])
+        return updates, MuonState(count, mu, state.ns_coeffs)
+
+    return GradientTransformation(init, update)
+
+
+def _scale_by_shape(numbers: Any, rms: Any) -> GradientTransformation:
+    def rescale(updates: Updates) -> Updates:
+        given, found = _matrices(numbers, updates)
+        for i, view in found.items():
+            if rms is None:
+                factor = math.sqrt(max(1, view.columns / view.rows))
+            else:
+                # An orthogonal matrix has a root mean square of 1 / sqrt(its longer side).
+                factor = rms * math.sqrt(max(view.rows, view.columns))
+            given.leaves[i] = multiply(given.leaves[i], factor=factor)
+        return given.tree(given.leaves)
+
+    return of_updates(rescale)
+
+
+@recipe
+def muon(
+    learning_rate: Rate,
+    ns_coeffs: Any = _STANDARD,
+    ns_steps: SizeOrZero = 5,
+    beta: Decay = 0.95,
+    eps: NonNegative = 1e-8,
+    weight_decay: Rate = 0.0,
+    weight_decay_mask: MaskOrFn = None,
+    mu_dtype: Dtype = None,
+    *,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: str = "frobenius",
+    adam_b1: Decay = 0.9,
+    adam_b2: Decay = 0.999,
+    adam_eps_root: NonNegative = 0.0,
+    adam_weight_decay: Rate = 0.0,
+    adam_learning_rate: Rate | None = None,
+    muon_weight_dimension_numbers: Any = None,
+    consistent_rms: NonNegative | None = None,
+    nu_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """`scale_by_muon` for matrices, and `adamw` for the other parameters.
+
+    A matrix's update is multiplied by `sqrt(max(1, columns / rows))`. The state is a `partition`
+    with the labels "muon" and "adam". `eps`, `mu_dtype` and `nesterov` go to both, the `adam_*`
+    arguments, `nu_dtype` and `track_age` to `adamw`, and the rest to `scale_by_muon`, but for these:
+
+    Args:
+        learning_rate: A number or a schedule. Adam's too, unless `adam_learning_rate` is given.
+        weight_decay: The matrices' decoupled weight decay.
+        weight_decay_mask: Which of the matrices decay. By default, all.
+        muon_weight_dimension_numbers: `MuonDimensionNumbers`, a tree of them with None for what
+            Adam should train, or a function from the parameters to either. By default, Muon
+            trains the leaves that have exactly two axes.
+        consistent_rms: Scale each matrix's update to about this root mean square instead. With
+            0.2, AdamW's learning rate and weight decay carry over.
+
+    Reference:
+        Jordan et al., 2024, "Muon: an optimizer for hidden layers in neural networks".
+        Liu et al., 2025, "Muon is scalable for LLM training".
+
+    Example:
+        >>> params = {"kernel": jnp.ones((8, 4)), "bias": jnp.ones(4)}
+        >>> state = gx.contrib.muon(0.02).init(params)
+        >>> gx.tree.paths(state, "**/mu")
+        ['inner_states/adam/inner_state/0/mu/bias', 'inner_states/muon/inner_state/0/mu/kernel']
+    """
+    numbers = muon_weight_dimension_numbers
+
+    def labels(tree: PyTree) -> PyTree:
+        given = Columns("updates", tree)
+        found = axes_by_leaf("muon_weight_dimension_numbers", numbers, tree)
+        pairs = zip(given.leaves, found, strict=True)
+        return given.tree([x if x is None else "muon" if axes else "adam" for x, axes in pairs])
+
+    rescale = scale_by_muon(
+        *(ns_coeffs, ns_steps, beta, eps, mu_dtype),
+        nesterov=nesterov,
+        adaptive=adaptive,
+        preconditioning=preconditioning,
+        weight_dimension_numbers=numbers,
+    )
+    matrices = chain(
+        rescale,
+        _scale_by_shape(numbers, consistent_rms),
+        add_decayed_weights(weight_decay, weight_decay_mask),
+        scale_by_learning_rate(learning_rate),
+    )
+    others = adamw(
+        learning_rate if adam_learning_rate is None else adam_learning_rate,
+        *(adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, adam_weight_decay),
+        nesterov=nesterov,
+        nu_dtype=nu_dtype,
+        track_age=track_age,
+    )
+    return partition({"muon": matrices, "adam": others}, labels)

@@ -1,0 +1,1 @@
+"""Iterative linear algebra. The functions are exported at the top level."""
