@@ -1,3 +1,102 @@
 """Optimizers from recent research, under the names that `optax.contrib` gives them."""
 
-__all__: list[str] = []
+from graftax.contrib._acprop import acprop, scale_by_acprop
+from graftax.contrib._ademamix import (
+    ScaleByAdemamixState,
+    ScaleBySimplifiedAdEMAMixState,
+    ademamix,
+    scale_by_ademamix,
+    scale_by_simplified_ademamix,
+    simplified_ademamix,
+)
+from graftax.contrib._adopt import adopt, scale_by_adopt
+from graftax.contrib._cocob import COCOBState, cocob, scale_by_cocob
+from graftax.contrib._complex import SplitRealAndImaginaryState, split_real_and_imaginary
+from graftax.contrib._dadapt import DAdaptAdamWState, ProdigyState, dadapt_adamw, prodigy
+from graftax.contrib._dog import DoGState, DoWGState, dog, dowg
+from graftax.contrib._galore import GaLoreDimensionNumbers, GaLoreState, galore, scale_by_galore
+from graftax.contrib._madgrad import MadgradState, madgrad, scale_by_madgrad
+from graftax.contrib._mechanic import MechanicState, mechanize
+from graftax.contrib._momo import MomoAdamState, MomoState, momo, momo_adam
+from graftax.contrib._muon import MuonDimensionNumbers, MuonState, muon, scale_by_muon
+from graftax.contrib._plateau import ReduceLROnPlateauState, reduce_on_plateau
+from graftax.contrib._privacy import (
+    DifferentiallyPrivateAggregateState,
+    differentially_private_aggregate,
+    dpsgd,
+)
+from graftax.contrib._sam import NormalizeState, SAMState, normalize, sam
+from graftax.contrib._schedule_free import (
+    ScheduleFreeState,
+    schedule_free,
+    schedule_free_adamw,
+    schedule_free_eval_params,
+    schedule_free_sgd,
+)
+from graftax.contrib._sophia import (
+    HutchinsonState,
+    SophiaState,
+    hutchinson_estimator_diag_hessian,
+    sophia,
+)
+
+__all__ = [
+    "COCOBState",
+    "DAdaptAdamWState",
+    "DifferentiallyPrivateAggregateState",
+    "DoGState",
+    "DoWGState",
+    "GaLoreDimensionNumbers",
+    "GaLoreState",
+    "HutchinsonState",
+    "MadgradState",
+    "MechanicState",
+    "MomoAdamState",
+    "MomoState",
+    "MuonDimensionNumbers",
+    "MuonState",
+    "NormalizeState",
+    "ProdigyState",
+    "ReduceLROnPlateauState",
+    "SAMState",
+    "ScaleByAdemamixState",
+    "ScaleBySimplifiedAdEMAMixState",
+    "ScheduleFreeState",
+    "SophiaState",
+    "SplitRealAndImaginaryState",
+    "acprop",
+    "ademamix",
+    "adopt",
+    "cocob",
+    "dadapt_adamw",
+    "differentially_private_aggregate",
+    "dog",
+    "dowg",
+    "dpsgd",
+    "galore",
+    "hutchinson_estimator_diag_hessian",
+    "madgrad",
+    "mechanize",
+    "momo",
+    "momo_adam",
+    "muon",
+    "normalize",
+    "prodigy",
+    "reduce_on_plateau",
+    "sam",
+    "scale_by_acprop",
+    "scale_by_ademamix",
+    "scale_by_adopt",
+    "scale_by_cocob",
+    "scale_by_galore",
+    "scale_by_madgrad",
+    "scale_by_muon",
+    "scale_by_simplified_ademamix",
+    "schedule_free",
+    "schedule_free_adamw",
+    "schedule_free_eval_params",
+    "schedule_free_sgd",
+    "simplified_ademamix",
+    "sophia",
+    "split_real_and_imaginary",
+]

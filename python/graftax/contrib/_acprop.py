@@ -12,6 +12,7 @@ from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
 from graftax._core.recipe import recipe
 from graftax._core.stateful import from_kernel
 from graftax._core.types import GradientTransformation, MaskOrFn
+from graftax._core.variants import as_variant
 from graftax.combinators._chain import chain
 from graftax.transforms._belief import AgedScaleByBeliefState, ScaleByBeliefState
 from graftax.transforms._decay import add_decayed_weights
@@ -70,7 +71,7 @@ def scale_by_acprop(
         >>> round(tx.update(2 * g, state)[0].item(), 3)
         2.0
     """
-    return from_kernel(
+    tx = from_kernel(
         _acprop,
         AgedScaleByBeliefState if track_age else ScaleByBeliefState,
         lambda params: {
@@ -85,6 +86,7 @@ def scale_by_acprop(
             "first": count == 1,
         },
     )
+    return as_variant("acprop", tx)
 
 
 @recipe

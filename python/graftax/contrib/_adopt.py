@@ -15,6 +15,7 @@ from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
 from graftax._core.recipe import recipe
 from graftax._core.stateful import from_kernel
 from graftax._core.types import GradientTransformation, Schedule
+from graftax._core.variants import as_variant
 from graftax.combinators._chain import chain
 from graftax.transforms._adam import AgedScaleByAdamState, ScaleByAdamState
 from graftax.transforms._scale import scale_by_learning_rate
@@ -98,7 +99,7 @@ def scale_by_adopt(
     def bound(count: Array) -> Any:
         return by_entry or (clip_value_fn(count - 1) if use_clipping else None)
 
-    return from_kernel(
+    tx = from_kernel(
         _adopt,
         AgedScaleByAdamState if track_age else ScaleByAdamState,
         lambda params: {
@@ -114,6 +115,7 @@ def scale_by_adopt(
             "nesterov": nesterov,
         },
     )
+    return as_variant("adopt", tx)
 
 
 @recipe

@@ -1,5 +1,14 @@
 """Schedules: functions from the step count to a value, such as a learning rate."""
 
+from graftax._core.types import Schedule
+from graftax.combinators._inject import (
+    InjectHyperparamsState,
+    InjectStatefulHyperparamsState,
+    StatefulSchedule,
+    WrappedSchedule,
+    inject_hyperparams,
+)
+from graftax.combinators._inject import inject_hyperparams as inject_stateful_hyperparams
 from graftax.schedules.constant import constant_schedule
 from graftax.schedules.cosine import (
     cosine_decay_schedule,
@@ -17,10 +26,17 @@ from graftax.schedules.polynomial import (
 )
 
 __all__ = [
+    "InjectHyperparamsState",
+    "InjectStatefulHyperparamsState",
+    "Schedule",
+    "StatefulSchedule",
+    "WrappedSchedule",
     "constant_schedule",
     "cosine_decay_schedule",
     "cosine_onecycle_schedule",
     "exponential_decay",
+    "inject_hyperparams",
+    "inject_stateful_hyperparams",
     "join_schedules",
     "linear_onecycle_schedule",
     "linear_schedule",

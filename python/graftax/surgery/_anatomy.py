@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import numpy as np
 
 from graftax._core.age import PREFIX
 from graftax._core.components import Keys, Route, children, is_counter
@@ -28,7 +27,7 @@ from graftax._core.slots import (
 )
 from graftax._core.types import PyTree
 from graftax._native import leaves_with_keys, owners
-from graftax.surgery._model import Model, shape
+from graftax.surgery._model import Model, dtype_of, shape
 
 # One parameter's arrays in one slot: the number of each, by the keys below the parameter.
 Cells: TypeAlias = dict[Keys, int]
@@ -129,7 +128,7 @@ class Anatomy:
 
     def forget_values(self) -> None:
         """Keep only dtypes, so that a plan does not hold the old state in memory."""
-        self.leaves = [_Type(getattr(x, "dtype", None) or np.result_type(x)) for x in self.leaves]
+        self.leaves = [_Type(dtype_of(x)) for x in self.leaves]
 
     def axes(self, unit: Unit, field: str, param: int, part: Keys) -> Axes | str | None:
         """The parameter axes that an array follows; None for a placeholder; else why unknown."""

@@ -12,13 +12,13 @@ import numpy as np
 from jax import Array
 
 from graftax._core.align import structure_of
-from graftax._core.numerics import cast_like
 from graftax._core.types import OptState, Params
 from graftax.combinators._hyperparams import Setting, settings
 from graftax.surgery._anatomy import Anatomy, Unit
 from graftax.surgery._errors import MigrationWarning
 from graftax.surgery._losses import known_value
 from graftax.surgery._matching import Matching
+from graftax.surgery._placement import typed_like
 from graftax.surgery._sources import Derived, Newborn
 from graftax.surgery._start import Start
 
@@ -61,7 +61,7 @@ class Build:
                 given.add(source)
             else:
                 array = source.compute(self, number, like.dtype)
-            self._arrays[number] = _as_type(array, like)
+            self._arrays[number] = typed_like(array, like)
             if number not in new.spans:
                 self._fresh.pop(number, None)
         for vector in joined:
@@ -126,9 +126,13 @@ class Build:
 
     def _warn_of_overshoot(self, unit: Unit) -> None:
         slots = [unit.slot(field) for field in unit.slots]
-        if any(slot.births for slot in slots) or all(slot.debiased_by != "b2" for slot in slots):
+        squares = next((slot.debiased_by for slot in slots if slot.mean_of), None)
+        if squares is None or any(slot.births for slot in slots):
             return
-        values = [self.count(unit)] + [self._decay(unit, name) for name in ("b1", "b2")]
+        # Only Adam's kind has a first moment to damp the first steps.
+        first = self._decay(unit, "b1") if squares == "b2" else 0
+        second = self._decay(unit, squares)
+        values = [self.count(unit), first, self._decay(unit, "b2") if second is None else second]
         if any(isinstance(value, jax.core.Tracer) for value in values):
             return
         count, b1, b2 = (
@@ -140,7 +144,8 @@ class Build:
             warnings.warn(
                 f"New entries of {unit.name} at {'/'.join(unit.keys)!r} start with zero moments "
                 f"under a count of {count:,.0f}, so they overshoot: up to {factor:.1f} times as "
-                f"far as under a fresh optimizer, at step {step}. Build tx with track_age=True.",
+                f"far as under a fresh optimizer, at step {step}. The Adam family takes "
+                "track_age=True to mend that.",
                 MigrationWarning,
                 stacklevel=5,
             )
@@ -160,12 +165,3 @@ def _read(anatomy: Anatomy, leaves: Any, number: int) -> Array:
         return vector[span.start : span.start + math.prod(span.shape)].reshape(span.shape)
     leaf = leaves[number]
     return leaf if isinstance(leaf, Array) else jnp.asarray(leaf)
-
-
-def _as_type(array: Array, like: Any) -> Array:
-    if array.dtype == like.dtype and array.weak_type == like.weak_type:
-        return array
-    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
-        return array if array.dtype != np.uint32 else jax.random.wrap_key_data(array)
-    result: Array = cast_like(array, like)
-    return result

@@ -15,6 +15,12 @@ Pattern: TypeAlias = Path | re.Pattern[str]
 class Edit:
     """What all edits share."""
 
+    @property
+    def target(self) -> Pattern:
+        """The parameters that the edit applies to: its first argument."""
+        pattern: Pattern = getattr(self, dataclasses.fields(self)[0].name)
+        return pattern
+
     def __repr__(self) -> str:
         shown = []
         for field in dataclasses.fields(self):

@@ -67,7 +67,7 @@ class Lineage:
                 f"An edit must be one of gx.surgery's, such as Rename(old, new), but got a "
                 f"{type(edit).__name__}. Unpack a list with *, and pass old_tx by keyword."
             )
-        pattern = next(iter(vars(edit).values()))
+        pattern = edit.target
         try:
             if found := self._ledger.select(pattern):
                 getattr(self, f"_{type(edit).__name__.lower()}")(edit, found)

@@ -6,6 +6,7 @@ from graftax._core.slots import Count, Global, Hyperparams, Slot
 from graftax.surgery._anatomy import Anatomy, Cells, Unit
 from graftax.surgery._origins import Old, Origin
 from graftax.surgery._pairing import Pairing
+from graftax.surgery._placement import is_key
 from graftax.surgery._slots import SlotMatcher
 from graftax.surgery._sources import Derived, Source, Step
 
@@ -123,8 +124,7 @@ class Matching:
             if key in theirs:
                 have, want = self.old.shapes[theirs[key]], self.new.shapes[number]
                 # A PRNG key may have been saved as its integers.
-                is_key = "key" in str(self.new.leaves[number].dtype)
-                if have == want or (is_key and have[:-1] == want):
+                if have == want or (is_key(self.new.leaves[number].dtype) and have[:-1] == want):
                     self.sources[number] = theirs[key]
                 else:
                     self.obstacles[theirs[key]] = f"its shape {have} cannot become {want}"

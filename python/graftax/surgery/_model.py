@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from graftax._core.components import Keys
@@ -36,6 +37,11 @@ class Model:
 def shape(leaf: Any) -> tuple[int, ...]:
     """The shape of an array, a number or a `ShapeDtypeStruct`."""
     return tuple(leaf.shape) if hasattr(leaf, "shape") else np.shape(leaf)
+
+
+def dtype_of(leaf: Any) -> Any:
+    """The dtype of the same."""
+    return leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
 
 
 def nested(keys: Sequence[Keys], leaves: Sequence[Any]) -> PyTree:

@@ -19,6 +19,7 @@ from graftax.surgery._problems import Problems
 from graftax.surgery._raw import dissect_raw, has_types, numbered_like, plain_params
 from graftax.surgery._start import Start
 from graftax.surgery._summary import Summary
+from graftax.surgery._variants import mark_variants
 
 
 def _paths_of(action: str, meaning: str) -> Any:
@@ -55,15 +56,16 @@ class Plan:
         self._start = Start(tx, new_params)
         new = dissect(self._start.state, new_model)
         raw = not has_types(state) and has_types(self._start.state)
-        if raw and old_tx is not None:
-            like = Start(old_tx, old_params, "old_tx").state
-            numbered = numbered_like(state, like, "old_tx for old_params")
+        same = None if old_tx is None else bool(old_tx == tx)
+        before = Start(old_tx, old_params, "old_tx") if same is False or (raw and same) else None
+        if raw and before:
+            numbered = numbered_like(state, before.state, "old_tx for old_params")
             old = Anatomy(numbered, jax.tree.leaves(state), old_model)
         else:
             old = dissect_raw(state, old_model, new) if raw else dissect(state, old_model)
 
+        mark_variants(old, new, before.variants if before else None, self._start.variants)
         by_fields = raw and old_tx is None
-        same = None if old_tx is None else bool(old_tx == tx)
         self._matching = Matching(
             old, new, lineage.origins, by_fields=by_fields, same_optimizer=same
         )

@@ -8,7 +8,7 @@ import jax
 from graftax._core.align import structure_of
 from graftax._core.components import Keys
 from graftax._core.errors import first_few
-from graftax._core.slots import Count, Declaration, declarations, field_names
+from graftax._core.slots import Count, Declaration, Inner, ScheduleStates, declarations, field_names
 from graftax._core.types import Params, PyTree
 from graftax._native import leaves_with_keys
 from graftax.surgery._anatomy import Anatomy
@@ -17,10 +17,10 @@ from graftax.surgery._model import Model, nested
 
 
 def has_types(state: PyTree) -> bool:
-    """Whether a NamedTuple or dataclass stands anywhere in `state`."""
+    """Whether a NamedTuple or dataclass with fields stands anywhere in `state`."""
 
     def is_typed(node: Any) -> bool:
-        return field_names(type(node)) is not None
+        return bool(field_names(type(node)))
 
     return any(map(is_typed, jax.tree.leaves(state, is_leaf=is_typed)))
 
@@ -71,10 +71,12 @@ def dissect_raw(state: PyTree, model: Model, target: Anatomy) -> Anatomy:
     known = declarations()
     names = {unit.name for unit in target.units}
     likely = sorted(known, key=lambda declared: declared.name not in names)
-    return Anatomy(nested(keys, range(len(keys))), leaves, model, mirror, _recogniser(likely))
+    return Anatomy(nested(keys, range(len(keys))), leaves, model, mirror, recogniser(likely))
 
 
-def _recogniser(known: Sequence[Declaration]) -> Callable[[Any], Declaration | None]:
+def recogniser(known: Sequence[Declaration]) -> Callable[[Any], Declaration | None]:
+    """A function that finds the first declaration whose fields a dict of numbered leaves has."""
+
     def recognise(node: Any) -> Declaration | None:
         if type(node) is not dict or not node:
             return None
@@ -89,6 +91,11 @@ def _recogniser(known: Sequence[Declaration]) -> Callable[[Any], Declaration | N
                 if isinstance(kind, Count)
             )
         ]
-        return min(fitting, key=lambda declared: len(declared.fields) > len(node), default=None)
+        return min(fitting, key=lambda declared: _lacks_arrays(node, declared), default=None)
 
     return recognise
+
+
+def _lacks_arrays(node: Any, declared: Declaration) -> bool:
+    absent = (kind for name, kind in declared.fields.items() if name not in node)
+    return not all(isinstance(kind, Inner | ScheduleStates) for kind in absent)

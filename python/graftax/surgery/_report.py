@@ -2,17 +2,21 @@
 
 import collections
 import dataclasses
+import functools
 import html
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
+
+from graftax.surgery._model import dtype_of, shape
 
 _NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]*)(?![0-9])")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """A table, with a title above and notes below."""
+    """A table, with a title above and notes below. It is false if it has no rows."""
 
     title: str
     header: Sequence[str]
@@ -30,13 +34,22 @@ class Report:
 
     def _repr_html_(self) -> str:
         def row(cells: Sequence[str], tag: str) -> str:
-            left = f'<{tag} style="text-align:left">'
+            left = f'<{tag} style="text-align:left;white-space:pre">'
             return f"<tr>{''.join(f'{left}{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
         body = "".join(row(cells, "td") for cells in self.rows)
         table = f"<table><thead>{row(self.header, 'th')}</thead><tbody>{body}</tbody></table>"
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
         return f"<p><b>{html.escape(self.title)}</b></p>{table if self.rows else ''}{notes}"
+
+
+def show_type(leaf: Any) -> str:
+    """A dtype and a shape."""
+    return f"{_name(dtype_of(leaf))}{list(shape(leaf))}"
+
+
+# NumPy works a dtype's name out anew each time, and slowly.
+_name = functools.cache(str)
 
 
 def show_bytes(size: float) -> str:

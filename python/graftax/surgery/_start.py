@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
+from graftax._core.components import Keys, components
 from graftax._core.fill import quietly
 from graftax._core.jaxprs import needed_by
 from graftax._core.link import member
 from graftax._core.types import OptState, Params
+from graftax._core.variants import listening
 from graftax.surgery._errors import SurgeryError
 
 
@@ -19,14 +21,24 @@ class Start:
 
     Attributes:
         state: Its shapes and dtypes.
+        variants: The name of each variant in it, by its place. See `_core.variants`.
     """
 
     def __init__(self, tx: Any, params: Params, name: str = "tx") -> None:
         init = member(tx, name).init
         self.state: OptState
-        with quietly():
-            # A new function, so that JAX's cache neither hashes nor keeps the trace.
-            self._traced, self.state = jax.make_jaxpr(lambda p: init(p), return_shape=True)(params)
+        self.variants: dict[Keys, str] = {}
+
+        def first_state(params: Params) -> OptState:
+            with quietly(), listening() as heard:
+                state = init(params)
+            names = {id(made): variant for made, variant in heard}
+            for found in components(state) if names else ():
+                if id(found.state) in names:
+                    self.variants[found.keys] = names[id(found.state)]
+            return state
+
+        self._traced, self.state = jax.make_jaxpr(first_state, return_shape=True)(params)
 
     def compute(self, numbers: Sequence[int], params: Params) -> list[jax.Array]:
         """The leaves with those numbers, each in a buffer of its own."""

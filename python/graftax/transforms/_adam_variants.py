@@ -13,6 +13,7 @@ from graftax._core.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, sqrt
 from graftax._core.recipe import recipe
 from graftax._core.types import GradientTransformation
+from graftax._core.variants import as_variant
 from graftax.transforms._adam import AgedScaleByAdamState, ScaleByAdamState, from_moments
 
 # Below 4, the rectifier would take the root of a negative number.
@@ -50,7 +51,8 @@ def scale_by_adamax(
         Array([-1.,  1.], dtype=float32)
     """
     cls = AgedScaleByAdamState if track_age else ScaleByAdamState
-    return from_moments(_adamax, cls, b1, b2, mu_dtype, nu_dtype, eps=eps)
+    tx = from_moments(_adamax, cls, b1, b2, mu_dtype, nu_dtype, eps=eps)
+    return as_variant("adamax", tx)
 
 
 @leafwise("update, mu, nu")

@@ -1,0 +1,46 @@
+"""Give an array the type and the devices that a state needs it to have."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, Sharding
+
+from graftax._core.numerics import cast_like
+
+
+def is_key(dtype: Any) -> bool:
+    """Whether a dtype is that of a PRNG key."""
+    return not isinstance(dtype, np.dtype) and bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def sharding_of(leaf: Any) -> Sharding | None:
+    """The devices that an array or a `ShapeDtypeStruct` was put on, if it was put anywhere."""
+    if isinstance(leaf, jax.core.Tracer) or (isinstance(leaf, Array) and not leaf.committed):
+        return None
+    sharding: Sharding | None = getattr(leaf, "sharding", None)
+    abstract = isinstance(sharding, NamedSharding) and not isinstance(
+        sharding.mesh, jax.sharding.Mesh
+    )
+    return None if abstract else sharding
+
+
+def placed(array: Any, sharding: Sharding | None) -> Array:
+    """`array` on the devices of `sharding`. It is the same object if it is there already."""
+    if sharding is None:
+        return array if isinstance(array, Array) else jnp.asarray(array)
+    result: Array = array if sharding_of(array) == sharding else jax.device_put(array, sharding)
+    return result
+
+
+def typed_like(array: Array, like: Any) -> Array:
+    """`array` with the dtype and weak type of `like`. Integers become a PRNG key if `like` is."""
+    want = jax.typeof(like)
+    if is_key(want.dtype) and not is_key(array.dtype):
+        kinds: list[Any] = []
+        jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), like)
+        return jax.random.wrap_key_data(array, impl=kinds[0])
+    result: Array = array if is_key(want.dtype) else cast_like(array, like)
+    return result
