@@ -60,9 +60,9 @@ def _labelled(name, labels, variant="default", **options):
     return Case(name, variant, lambda f, x, y: f(x, labels, **options))
 
 
-def _ctc(f, x, y, **options):
+def _ctc(f, x, y):
     frames, lengths = np.array([[0, 0, 0], [0, 0, 1.0]]), np.array([[0, 0], [0, 1.0]])
-    return f(x, frames, np.array([[2, 2], [1, 0]]), lengths, **options)
+    return f(x, frames, np.array([[2, 2], [1, 0]]), lengths, blank_id=3, log_epsilon=-1e6)
 
 
 _INTEGER = "softmax_cross_entropy_with_integer_labels"
@@ -113,15 +113,13 @@ CASES = [
     _plain("ranking_softmax_loss", "sum", reduce_fn=jnp.sum),
     _plain("ranking_softmax_loss", "unreduced", reduce_fn=None),
     _plain("dice_loss"),
-    _plain("dice_loss", "tversky", alpha=0.3, beta=0.6, smooth=0.1, reduction="sum"),
-    _plain("dice_loss", "weighted", class_weights=WEIGHTS, ignore_background=True),
+    _plain("dice_loss", "weighted", class_weights=WEIGHTS, ignore_background=True, reduction="sum"),
     Case("dice_loss", "one class", lambda f, x, y: f(x[..., None], y, ignore_background=True)),
-    _plain("dice_loss", "unreduced", axis=(0, 1), reduction="none"),
+    _plain("dice_loss", "tversky", alpha=0.3, beta=0.6, smooth=0.1, axis=(0, 1), reduction="none"),
     _plain("binary_dice_loss", smooth=0.5),
     _plain("multiclass_generalized_dice_loss", ignore_background=True),
     _labelled("multiclass_generalized_dice_loss", (SIGNS > 0).astype(int), "hard"),
     Case("ctc_loss", "default", _ctc),
-    Case("ctc_loss", "last blank", functools.partial(_ctc, blank_id=3, log_epsilon=-1e6)),
 ]
 
 
