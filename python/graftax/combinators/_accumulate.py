@@ -14,7 +14,7 @@ from graftax._core.control import as_flag, choose, step_if
 from graftax._core.fill import full, slot_dtype, zero_count
 from graftax._core.leafwise import leafwise
 from graftax._core.link import member
-from graftax._core.numerics import is_inert, safe_increment, wide_dtype
+from graftax._core.numerics import cast_like, common_dtype, is_inert, safe_increment, wide_dtype
 from graftax._core.recipe import recipe_for
 from graftax._core.slots import Count, Global, Inner, Slot, declare
 from graftax._core.types import (
@@ -162,7 +162,8 @@ def _multi_steps(
         return full(param, 0, wide_dtype(dtype, np.complex64) if jnp.iscomplexobj(param) else dtype)
 
     def init(params: Params) -> MultiStepsState:
-        weights, report = fast_weights(params), ()
+        weights = fast_weights(params)
+        report: PyTree = ()
         if should_skip_update_fn is not None:
             report = should_skip_update_fn(full(weights), zero_count(), params)[1]
         return MultiStepsState(
@@ -176,7 +177,8 @@ def _multi_steps(
     def update(
         updates: Updates, state: MultiStepsState, params: Params = None, **extra_args: Any
     ) -> tuple[Updates, MultiStepsState]:
-        skip, report = False, state.skip_state
+        skip: Any = False
+        report = state.skip_state
         if should_skip_update_fn is not None:
             skip, report = should_skip_update_fn(updates, state.gradient_step, params)
             skip = as_flag(skip, "MultiSteps: should_skip_update_fn")
@@ -189,8 +191,10 @@ def _multi_steps(
         closes = jnp.logical_not(skip) & (size >= jnp.asarray(k).astype(jnp.int32))
         divisor = jnp.maximum(size, 1).astype(jnp.float32) if use_grad_mean else None
         given = Columns("updates", updates)
-        terms = map(_as_term, given.leaves, given.of("the state's acc_grads", state.acc_grads))
-        gathered = _gather(given.tree(list(terms)), state.acc_grads, size=divisor, skip=skip)
+        so_far = map(
+            _at_least_as_wide, given.of("the state's acc_grads", state.acc_grads), given.leaves
+        )
+        gathered = _gather(updates, given.tree(list(so_far)), size=divisor, skip=skip)
 
         def step(gathered: Updates, inner_state: OptState) -> tuple[Updates, OptState]:
             grads = map(_as_gradient, given.of("acc_grads", gathered), given.leaves)
@@ -201,17 +205,18 @@ def _multi_steps(
             jnp.where(closes, 0, size),
             jnp.where(closes, safe_increment(state.gradient_step), state.gradient_step),
             inner_state,
-            gathered,
+            jax.tree.map(cast_like, gathered, state.acc_grads),
             report,
         )
 
     return GradientTransformation(init, update)
 
 
-def _as_term(g: Any, gathered: Any) -> Any:
-    """A float64 gradient is rounded before it meets a float32 accumulator, as in optax."""
-    single = getattr(gathered, "dtype", None) == np.float32
-    return g.astype(np.float32) if single and getattr(g, "dtype", None) == np.float64 else g
+def _at_least_as_wide(gathered: Any, g: Any) -> Any:
+    """The optimizer gets a window's result before it is rounded to the accumulator's dtype."""
+    if g is None or not hasattr(gathered, "dtype"):
+        return gathered
+    return gathered.astype(common_dtype([gathered, g]))
 
 
 def _as_gradient(gathered: Array, g: Any) -> Any:

@@ -41,8 +41,8 @@ def lbfgs(
         ...     value, grad = gx.value_and_grad_from_state(loss)(p, state=state)
         ...     updates, state = tx.update(grad, state, p, value=value, grad=grad, value_fn=loss)
         ...     p = gx.apply_updates(p, updates)
-        >>> p.round(3)
-        Array([3., 3.], dtype=float32)
+        >>> [round(x, 3) for x in p.tolist()]
+        [3.0, 3.0]
     """
     if linesearch is not None:
         member(linesearch, "lbfgs: linesearch")

@@ -54,7 +54,8 @@ def scale_by_backtracking_linesearch(
     step meets it, the last is taken, or 0 if the loss is not finite there.
 
     Call `update(updates, state, params, value=f(p), grad=grad, value_fn=f)`. `value_fn` gets the
-    further extra arguments that it accepts.
+    further extra arguments that it accepts. For complex parameters, `grad` is what `jax.grad`
+    gives, not its conjugate.
 
     Args:
         max_backtracking_steps: How often the step may be shortened.

@@ -1,7 +1,7 @@
 """The limited-memory BFGS estimate of the inverse Hessian."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +72,7 @@ def _remember(
     place: Array,
     first: Array,
 ) -> tuple[Array, ...]:
-    def store(memory: Array, change: Array) -> Array:
+    def store(memory: Array, change: Array) -> Any:
         return lax.dynamic_update_index_in_dim(memory, jnp.where(first, 0, change), place, 0)
 
     return p, g, store(diff_params_memory, p - params), store(diff_updates_memory, g - updates)
@@ -91,7 +91,7 @@ def _add(g: Array, other: Array, *, times: Array) -> Array:
 def _pair(state: ScaleByLBFGSState, g: Updates, place: Array) -> tuple[PyTree, PyTree]:
     """The changes `s` and `y` at one place of the ring, for the leaves that have a gradient."""
 
-    def pick(g: Array | None, memory: Array) -> Array | None:
+    def pick(g: Array | None, memory: Array) -> Any:
         if g is None or is_inert(g):
             return g
         return lax.dynamic_index_in_dim(memory, place, keepdims=False)
@@ -131,7 +131,7 @@ def _step(
     size, first = len(state.weights_memory), state.count == 0
     places = (state.count % size + jnp.arange(size, dtype=jnp.int32)) % size
     slots = _remember(g, params, *state[1:5], place=places[-1], first=first)
-    state = ScaleByLBFGSState(safe_increment(state.count), *slots, state.weights_memory)
+    state = ScaleByLBFGSState._make([safe_increment(state.count), *slots, state.weights_memory])
     s, y = _pair(state, g, places[-1])
     curvature, squares = _dot.sum(y, s), _dot.sum(y, y)
     weight = divide(jnp.ones_like(curvature), curvature).astype(state.weights_memory.dtype)

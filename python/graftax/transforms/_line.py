@@ -39,7 +39,7 @@ def scalar(params: Params, value: float) -> Array:
 
 @leafwise("slope")
 def _slope(g: Array, grad: Array) -> Array:
-    # JAX's gradient at a complex point is conjugated already.
+    # What `jax.grad` gives at a complex point is conjugated already.
     return jnp.sum((g * grad).real)
 
 

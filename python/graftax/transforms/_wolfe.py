@@ -82,7 +82,7 @@ def propose(search: Search, guess: Array, rules: Rules) -> Array:
 
 
 def _interpolate(low: Point, high: Point, third: Point) -> Array:
-    """The minimum of a cubic, else of a parabola, else the middle: the first that is well inside."""
+    """The minimum of a cubic or else of a parabola, if well inside the bracket, or its middle."""
 
     def bend(point: Point) -> Array:
         # With x measured from `low`, the loss is low.value + low.slope * x + bend(x) * x**2.

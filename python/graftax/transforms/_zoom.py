@@ -86,7 +86,8 @@ def scale_by_zoom_linesearch(
     is taken. Failing that, the last is, or 0 if the loss is not finite there.
 
     Call `update(updates, state, params, value=f(p), grad=grad, value_fn=f)`. `value_fn` gets the
-    further extra arguments that it accepts.
+    further extra arguments that it accepts. For complex parameters, `grad` is the conjugate of what
+    `jax.grad` gives.
 
     Args:
         max_linesearch_steps: How many steps may be tried.
@@ -147,6 +148,7 @@ def scale_by_zoom_linesearch(
         value_fn: Callable[..., Any],
         **extra_args: Any,
     ) -> tuple[Updates, ScaleByZoomLinesearchState]:
+        grad = jax.tree.map(lambda g: jnp.conj(g) if jnp.iscomplexobj(g) else g, grad)
         line = Line(_NAME, updates, params, value, grad, value_fn, extra_args)
         rules = Rules(*jax.tree.map(line.number, given))
         # After a search that failed, multiples of its step would stay 0 for ever.
