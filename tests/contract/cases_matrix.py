@@ -17,6 +17,14 @@ def each_transposed(tree):
     return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(1, 0), tree)
 
 
+def downhill(loss, params):
+    """With `adaptive`, steps are as large as the gradient, and uphill ones would diverge."""
+    return jax.tree.map(
+        lambda g: g if g.dtype == jax.dtypes.float0 else -g / 16,
+        jax.grad(loss, allow_int=True)(params),
+    ), {}
+
+
 def with_loss(loss, params):
     return jax.grad(loss, allow_int=True)(params), {"obj_fn": loss}
 
@@ -60,12 +68,12 @@ CASES = [
             2,
             0.5,
             1e-2,
-            jnp.float32,
             nesterov=False,
             adaptive=True,
             preconditioning="schatten",
             weight_dimension_numbers=each_transposed,
         ),
+        feed=downhill,
         prepare=as_matrices,
         bad={"ns_coeffs": (1.0, 2.0)},
     ),
@@ -87,7 +95,6 @@ CASES = [
             weight_decay_mask=matrices,
             gamma=0.5,
             update_interval=2,
-            mu_dtype=jnp.float32,
         ),
         feed=with_loss,
     ),

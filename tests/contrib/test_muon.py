@@ -102,6 +102,13 @@ def test_16_bit_matrices_are_orthogonalized_in_float32():
     assert_close(first_update(tx, g), first_update(tx, g.astype(jnp.float32)), 2**-10)
 
 
+def test_the_dtype_options_reach_both_parts():
+    tx = gx.contrib.muon(0.1, mu_dtype=jnp.bfloat16, nu_dtype=jnp.float32)
+    _, state = run(tx, make({"w": (3, 4), "b": (4,)}), steps=1)
+    assert [x.dtype for x in gx.tree.select(state, "**/mu").values()] == [jnp.bfloat16] * 2
+    assert tx.init(jnp.ones(2, jnp.bfloat16)).inner_states["adam"][0][0].nu.dtype == jnp.float32
+
+
 def test_one_pair_of_axes_leaves_vectors_to_adam():
     tx = gx.contrib.muon(0.1, muon_weight_dimension_numbers=gx.contrib.MuonDimensionNumbers(-2, -1))
     state = tx.init(make({"stack": (2, 3, 4), "bias": (4,)}))

@@ -51,6 +51,12 @@ def test_without_curvature_or_eps_the_step_is_the_sign():
     assert tx.update(g, tx.init(g), g, obj_fn=jnp.sum)[0].tolist() == [1, 0, -1]
 
 
+def test_the_averages_have_the_dtypes_asked_for():
+    tx = gx.contrib.sophia(0.1, mu_dtype=jnp.float16, nu_dtype=jnp.float32)
+    state = train(tx, jnp.ones(2, jnp.bfloat16), 1)[1][0]
+    assert (state.mu.dtype, state.nu.dtype) == (jnp.float16, jnp.float32)
+
+
 def test_a_missing_loss_is_named():
     tx, g = gx.contrib.sophia(1.0), jnp.ones(2)
     with pytest.raises(ValueError, match="sophia needs obj_fn"):

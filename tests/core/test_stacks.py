@@ -41,6 +41,15 @@ def test_derivatives_pass_through_the_stack():
     assert_close(slope(rows, 0), slope(rows, 1))
 
 
+@pytest.mark.usefixtures("strict_promotion")
+def test_stacks_can_be_mapped_and_split_over_devices():
+    rows, kinds = some_rows()
+    batch = jax.tree.map(lambda x: jnp.stack([x, 2 * x]), rows)
+    mesh, split = jax.sharding.Mesh(jax.devices()[:2], "batch"), jax.sharding.PartitionSpec("batch")
+    mapped = jax.vmap(lambda rows: both_ways(rows, kinds))
+    assert_close(*jax.jit(jax.shard_map(mapped, mesh=mesh, in_specs=split, out_specs=split))(batch))
+
+
 def test_a_result_has_the_dtype_of_what_it_replaces():
     dtypes = dict(enumerate([jnp.bfloat16, jnp.float32, jnp.bfloat16]))
     rows = {i: ({"x": jnp.ones(2, dtype)}, jnp.ones(2)) for i, dtype in dtypes.items()}

@@ -1,7 +1,7 @@
 """Compute a costly formula on a stack of leaves, so that it is compiled once for each shape.
 
-`leafwise` traces once for each shape too, but XLA still compiles a copy for each leaf. That is right
-for elementwise work, which fuses with its neighbours, and wrong for loops and factorizations.
+`leafwise` traces once for each shape too, but leaves XLA a copy for each leaf. That is right for
+elementwise work, which fuses with its neighbours, and wrong for loops and factorizations.
 """
 
 import collections
@@ -18,7 +18,7 @@ from graftax._core.batches import Row
 from graftax._core.meshes import auto_sharded
 from graftax._core.types import PyTree
 
-# Elements that are worked on at once. This bounds the formula's temporaries.
+# Elements that an accelerator works on at once. This bounds the formula's temporaries.
 _LARGEST_BATCH = 2**24
 
 
@@ -94,6 +94,7 @@ def _unstack_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
 
 def _in_batches(one: Callable[[Row], PyTree], stack: Row, count: int, size: int) -> PyTree:
     """`vmap(one)(stack)`, a batch at a time, with each result written over what it replaces."""
+    # A CPU is fastest while one row stays in its cache. An accelerator needs many to be kept busy.
     most = 1 if jax.default_backend() == "cpu" else max(_LARGEST_BATCH // max(size, 1), 1)
     # A divisor of the count leaves no remainder, which would be compiled apart.
     batch = next(n for n in range(min(most, count), 0, -1) if count % n == 0)
@@ -101,7 +102,7 @@ def _in_batches(one: Callable[[Row], PyTree], stack: Row, count: int, size: int)
         return jax.vmap(one)(stack)
 
     def replace(i: Array, first: PyTree) -> PyTree:
-        at = {"start_index": i * batch, "axis": 0, "allow_negative_indices": False}
+        at: dict[str, Any] = {"start_index": i * batch, "axis": 0, "allow_negative_indices": False}
         take = functools.partial(lax.dynamic_slice_in_dim, slice_size=batch, **at)
         rows = jax.tree.map(take, (first, *stack[1:]))
         if batch == 1:

@@ -55,7 +55,7 @@ class MuonDimensionNumbers(NamedTuple):
 
 @declare("ns_coeffs", count=Count(), mu=Slot(), ns_coeffs=Global(learned=False))
 class MuonState(NamedTuple):
-    """The moving average of the gradient before its bias correction, and the iteration's weights."""
+    """The gradient's moving average before its bias correction, and the iteration's weights."""
 
     count: Counter
     mu: Updates
@@ -70,9 +70,19 @@ class _Method(NamedTuple):
 
 
 @leafwise("update, mu")
-def _momentum(g: Array, mu: Array, *, beta: Ema, nesterov: bool) -> tuple[Array, Array]:
+def _momentum(
+    g: Array, mu: Array, *, beta: Ema, of_mu: Array, of_g: Array | None
+) -> tuple[Array, Array]:
     mu = beta(mu, g)
-    return beta.look_ahead(mu, g) if nesterov else beta.debias(mu), mu
+    return of_mu * mu if of_g is None else of_mu * mu + of_g * g, mu
+
+
+def _weights(beta: Ema, nesterov: bool) -> dict[str, Any]:
+    """The bias corrections, worked out once. In the kernel, XLA would get them for each leaf."""
+    one, zero = jnp.ones_like(beta.decay), jnp.zeros_like(beta.decay)
+    if nesterov:
+        return {"of_mu": beta.look_ahead(one, zero), "of_g": beta.look_ahead(zero, one)}
+    return {"of_mu": beta.debias(one), "of_g": None}
 
 
 def _orthogonal(method: _Method, shared: tuple[Array, Array], m: Array) -> Array:
@@ -99,7 +109,7 @@ def _coefficients(given: Any, steps: int) -> Any:
         raise ValueError(f"muon: ns_coeffs must be a triple or rows of them, not of shape {shape}.")
     if len(shape) == 2 and shape[0] > steps:
         raise ValueError(
-            f"muon: ns_coeffs has {shape[0]} rows, one for each iteration, but ns_steps is {steps}. "
+            f"muon: ns_coeffs has rows for {shape[0]} iterations, but ns_steps is {steps}. "
             f"Pass ns_steps={shape[0]}."
         )
     return given
@@ -144,7 +154,7 @@ def scale_by_muon(
         ns_coeffs: `(a, b, c)`; a row of them for each iteration; or "standard" or "dion".
         ns_steps: The number of iterations. If `ns_coeffs` has fewer rows, there are only that many.
         beta: The momentum's decay.
-        eps: Keeps the first scaling from dividing by zero.
+        eps: Added to the "frobenius" or the "spectral" norm.
         mu_dtype: The momentum's dtype. By default, the parameter's.
         nesterov: Use the momentum as it would be one step later.
         adaptive: Multiply the result by its inner product with the momentum.
@@ -174,7 +184,8 @@ def scale_by_muon(
 
     def update(updates: Updates, state: MuonState) -> tuple[Updates, MuonState]:
         count = safe_increment(state.count)
-        updates, mu = _momentum(updates, state.mu, beta=ema_of(beta, count), nesterov=nesterov)
+        ema = ema_of(beta, count)
+        updates, mu = _momentum(updates, state.mu, beta=ema, **_weights(ema, nesterov))
         given, found = _matrices(weight_dimension_numbers, updates)
         rows = {i: (given.leaves[i],) for i in found}
         methods = {i: _Method(view, *options) for i, view in found.items()}
@@ -189,11 +200,13 @@ def _scale_by_shape(numbers: Any, rms: Any) -> GradientTransformation:
     def rescale(updates: Updates) -> Updates:
         given, found = _matrices(numbers, updates)
         for i, view in found.items():
-            if rms is None:
-                factor = math.sqrt(max(1, view.columns / view.rows))
-            else:
+            if rms is not None:
                 # An orthogonal matrix has a root mean square of 1 / sqrt(its longer side).
                 factor = rms * math.sqrt(max(view.rows, view.columns))
+            elif view.columns > view.rows:
+                factor = math.sqrt(view.columns / view.rows)
+            else:
+                continue
             given.leaves[i] = multiply(given.leaves[i], factor=factor)
         return given.tree(given.leaves)
 
@@ -228,7 +241,7 @@ def muon(
 
     A matrix's update is multiplied by `sqrt(max(1, columns / rows))`. The state is a `partition`
     with the labels "muon" and "adam". `eps`, `mu_dtype` and `nesterov` go to both, the `adam_*`
-    arguments, `nu_dtype` and `track_age` to `adamw`, and the rest to `scale_by_muon`, but for these:
+    arguments, `nu_dtype` and `track_age` to `adamw`, and most others to `scale_by_muon`.
 
     Args:
         learning_rate: A number or a schedule. Adam's too, unless `adam_learning_rate` is given.

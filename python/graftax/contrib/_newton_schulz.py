@@ -10,6 +10,7 @@ from graftax._core.numerics import abs_sq, divide, sqrt
 _MATRIX = (-2, -1)
 # Up to this many iterations are written out, which saves a copy of the matrix in each.
 _UNROLLED = 8
+_LEAST_GRAM = 1e-8
 
 
 def _is_tall(x: Array) -> bool:
@@ -36,19 +37,19 @@ def _spectral(x: Array, eps: Array) -> Array:
     return largest + eps
 
 
-def _root_of_gram(size: Callable[[Array], Array], x: Array, eps: Array) -> Array:
-    """`sqrt(max(size(gram), eps))`, without the overflow of fourth powers."""
+def _root_of_gram(size: Callable[[Array], Array], x: Array) -> Array:
+    """`sqrt(max(size(gram), _LEAST_GRAM))`, without the overflow of fourth powers."""
     unit = lax.stop_gradient(jnp.max(jnp.abs(x), _MATRIX, keepdims=True, initial=1))
-    return unit * sqrt(jnp.maximum(size(_gram(x / unit)), eps / unit / unit))
+    return unit * sqrt(jnp.maximum(size(_gram(x / unit)), _LEAST_GRAM / unit / unit))
 
 
 def _aol(x: Array, eps: Array) -> Array:
     axis = -2 if _is_tall(x) else -1
-    return _root_of_gram(lambda gram: jnp.sum(jnp.abs(gram), axis, keepdims=True), x, eps)
+    return _root_of_gram(lambda gram: jnp.sum(jnp.abs(gram), axis, keepdims=True), x)
 
 
 def _schatten(x: Array, eps: Array) -> Array:
-    return _root_of_gram(_frobenius_norm, x, eps)
+    return _root_of_gram(_frobenius_norm, x)
 
 
 # Each gives a divisor that brings the singular values to 1 or less.
@@ -67,7 +68,7 @@ def orthogonalize(x: Array, abc: Array, steps: int, eps: Array, preconditioning:
         x: Matrices, on the last two axes.
         abc: One `(a, b, c)` for all `steps`, or a row for each iteration.
         steps: The number of iterations, unless `abc` has rows.
-        eps: Bounds the first divisor from below.
+        eps: Added to the first divisor, if that is the "frobenius" or the "spectral" norm.
         preconditioning: Names that divisor.
     """
     x = divide(x, PRECONDITIONERS[preconditioning](x, eps).astype(x.dtype))

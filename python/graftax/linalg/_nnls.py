@@ -1,5 +1,7 @@
 """Non-negative least squares."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -48,7 +50,7 @@ def nnls(
         L = column_sum * jnp.minimum(norm(gram / column_sum), 1)
     curvature = _positive(jnp.asarray(L, gram.dtype))
 
-    def iterate(carry: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, ...], None]:
+    def iterate(carry: tuple[Array, Array, Array], _: None) -> tuple[Any, None]:
         x, ahead, t = carry
         new = jnp.maximum(ahead - (gram @ ahead - target) / curvature, 0)
         later = (1 + jnp.sqrt(1 + 4 * t**2)) / 2
