@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 
 import jax
 
+from graftax._core.views import cut_out, map_stacks, may_be_viewed, views_of
+
 Row: TypeAlias = Sequence[Any]
 _FEWEST_BATCHED = 9
 
@@ -34,6 +36,12 @@ def _batches(rows: Mapping[int, Row]) -> Iterator[list[int]]:
 def map_rows(function: Callable[..., Any], shared: Any, rows: Mapping[int, Row]) -> dict[int, Any]:
     """`function(shared, *row)` for each row."""
     results = {}
+    if may_be_viewed():
+        done, rows = map_stacks(function, shared, rows)
+        for indices, outputs in done:
+            stacks, structure = jax.tree.flatten(outputs)
+            for index, *views in zip(indices, *map(views_of, stacks), strict=True):
+                results[index] = jax.tree.unflatten(structure, views)
     for batch in _batches(rows):
         if len(batch) == 1:
             results[batch[0]] = function(shared, *rows[batch[0]])
@@ -45,12 +53,29 @@ def map_rows(function: Callable[..., Any], shared: Any, rows: Mapping[int, Row])
 
 def fold_rows(function: Callable[..., Any], carry: Any, rows: Mapping[int, Row]) -> Any:
     """`carry = function(carry, *row)` for each row, in any order."""
+    if may_be_viewed():
+        rows = cut_out(rows)
     for batch in _batches(rows):
         if len(batch) == 1:
             carry = function(carry, *rows[batch[0]])
         else:
             carry = _fold(function, carry, [rows[index] for index in batch])
     return carry
+
+
+def sum_rows(function: Callable[..., Any], carry: Any, rows: Mapping[int, Row]) -> Any:
+    """`fold_rows`, from `(shared, zeros)`, for a function that only adds to the second item."""
+    if may_be_viewed():
+        done, rows = map_stacks(function, carry, rows)
+        for _, (_, terms) in done:
+            carry = carry[0], _add_up(carry[1], terms)
+    return fold_rows(function, carry, rows)
+
+
+@jax.jit
+def _add_up(totals: Any, terms: Any) -> Any:
+    with jax.numpy_dtype_promotion("standard"):
+        return jax.tree.map(lambda total, each: total + each.sum(0), totals, terms)
 
 
 @functools.partial(jax.jit, static_argnums=0)

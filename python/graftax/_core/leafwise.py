@@ -17,7 +17,7 @@ from jax import lax
 
 from graftax._core.age import BORN
 from graftax._core.align import Columns, shape_of
-from graftax._core.batches import fold_rows, map_rows
+from graftax._core.batches import map_rows, sum_rows
 from graftax._core.numerics import (
     Ema,
     common_dtype,
@@ -61,7 +61,7 @@ class Kernel:
     def sum(self, *trees: PyTree, **shared: Any) -> Any:
         """Return, for each result of the formula, its sum over the leaves."""
         zeros = (jnp.zeros((), jnp.float32),) * len(self.results)
-        *_, (_, totals) = self._run(fold_rows, zeros, trees, shared)
+        *_, (_, totals) = self._run(sum_rows, zeros, trees, shared)
         return totals[0] if len(totals) == 1 else totals
 
     def _run(

@@ -1,0 +1,149 @@
+"""Leaves that stand for the rows of a stacked array, so that a tree stays stacked between links."""
+
+import collections
+import contextlib
+import contextvars
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from graftax._core.types import PyTree
+
+_VIEWING = contextvars.ContextVar("viewing", default=False)
+# Whether trees may hold views now. Plain transformations pay for this one look, and no more.
+may_be_viewed = _VIEWING.get
+
+
+class View:
+    """`stack[index]`, not yet cut out. It tells its shape and dtype, and refuses its values."""
+
+    __slots__ = ("dtype", "index", "shape", "stack")
+
+    def __init__(self, stack: Array, index: int) -> None:
+        self.stack, self.index = stack, index
+        self.shape, self.dtype = stack.shape[1:], stack.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        # A mask that asks `isinstance(leaf, jax.Array)` must get the same answer as for the array.
+        return Array
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("A packed leaf can only be read by a kernel.")
+
+    # Python's defaults for these would give an answer that ignores the values.
+    __array__ = __bool__ = __eq__ = __ne__ = _refuse
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"View({self.dtype}{list(self.shape)})"
+
+
+@contextlib.contextmanager
+def viewing() -> Iterator[None]:
+    """Have kernels look for views meanwhile."""
+    token = _VIEWING.set(True)
+    try:
+        yield
+    finally:
+        _VIEWING.reset(token)
+
+
+def views_of(stack: Array) -> list[View]:
+    """A view of each row."""
+    return [View(stack, index) for index in range(len(stack))]
+
+
+def stacked(leaves: Sequence[Any]) -> Array:
+    """Stack views and arrays of one type. All views of one stack, in order, cost nothing."""
+    if not any(type(leaf) is View for leaf in leaves):
+        whole: Array = _stack(leaves)
+        return whole
+    parts, starts, rows, total = [], {}, [], 0
+    for leaf in leaves:
+        source, index = (leaf.stack, leaf.index) if type(leaf) is View else (leaf, 0)
+        if id(source) not in starts:
+            parts.append(_stack([leaf]) if source is leaf else source)
+            starts[id(source)], total = total, total + len(parts[-1])
+        rows.append(starts[id(source)] + index)
+    whole = parts[0] if len(parts) == 1 else lax.concatenate(parts, 0)
+    if rows != list(range(rows[0], rows[0] + len(rows))):
+        return whole[np.array(rows, np.int32)]
+    return whole if len(rows) == total else lax.slice_in_dim(whole, rows[0], rows[-1] + 1)
+
+
+def cut_out(tree: PyTree) -> PyTree:
+    """`tree`, with an array in place of each view."""
+    rows: dict[int, Sequence[Array]] = {}
+
+    def cut(leaf: Any) -> Any:
+        if type(leaf) is not View:
+            return leaf
+        if id(leaf.stack) not in rows:
+            rows[id(leaf.stack)] = _unstack(leaf.stack)
+        return rows[id(leaf.stack)][leaf.index]
+
+    return jax.tree.map(cut, tree)
+
+
+def map_stacks(
+    function: Callable[..., Any], shared: Any, rows: Mapping[int, Sequence[Any]]
+) -> tuple[list[tuple[list[int], Any]], dict[int, Sequence[Any]]]:
+    """Run `function(shared, *row)` once, under `vmap`, for all rows of one type that have views.
+
+    Returns:
+        The indices of each group of rows, with its stacked results. Then the other rows, as arrays.
+    """
+    groups: dict[Hashable, list[tuple[int, list[Any]]]] = collections.defaultdict(list)
+    rest = {}
+    for index, row in rows.items():
+        leaves, structure = jax.tree.flatten(row)
+        if any(type(leaf) is View for leaf in leaves) and all(map(is_stackable, leaves)):
+            groups[structure, *((x.shape, x.dtype) for x in leaves)].append((index, leaves))
+        else:
+            rest[index] = row
+    done = []
+    for group in groups.values():
+        indices, members = zip(*group, strict=True)
+        columns = map(stacked, zip(*members, strict=True))
+        row = jax.tree.unflatten(jax.tree.structure(rows[indices[0]]), columns)
+        done.append((list(indices), _over_rows(function, shared, row)))
+    return done, cut_out(rest)
+
+
+def is_stackable(leaf: Any) -> bool:
+    """False for PRNG keys, weakly typed and explicitly sharded arrays, and all but arrays.
+
+    Some generators draw other numbers under `vmap`, and a stack has one type for all its rows.
+    """
+    if type(leaf) is View:
+        return True
+    if not isinstance(getattr(leaf, "dtype", None), np.dtype):
+        return False
+    kind = jax.typeof(leaf)
+    return not (kind.weak_type or any(kind.sharding.spec) or kind.dtype == jax.dtypes.float0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _over_rows(function: Callable[..., Any], shared: Any, row: Sequence[Any]) -> Any:
+    return jax.vmap(functools.partial(function, shared))(*row)
+
+
+_stack = jax.jit(jnp.stack)
+_unstack = jax.jit(jnp.unstack)

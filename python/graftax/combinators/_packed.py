@@ -1,0 +1,87 @@
+"""Update small leaves of one shape together."""
+
+import traceback
+from typing import Any
+
+import jax
+
+from graftax._core.boundary import fast_weights, guarded_update
+from graftax._core.link import member, own_link
+from graftax._core.packing import PackedState, as_views, pack, repack, small_groups, unpack
+from graftax._core.recipe import recipe
+from graftax._core.types import GradientTransformation, OptState, Params, Updates
+from graftax._core.views import cut_out, viewing
+
+
+class _UnpackableError(TypeError):
+    """A transformation works, but not on packed leaves."""
+
+
+@recipe
+def packed(tx: GradientTransformation) -> GradientTransformation:
+    """Run `tx` with small leaves of one shape stacked in one array, for the same numbers sooner.
+
+    Leaves of up to 4,096 elements are stacked, and the state stays stacked between steps. Masks,
+    labels and per-leaf norms still see each leaf alone. `migrate` converts to and from the state
+    of `tx` itself.
+
+    A link that computes on leaves outside graftax's kernels, as a foreign one does, is refused
+    with a `TypeError`: by `init`, or by the first `update` if that needs extra arguments.
+
+    Example:
+        >>> params = {"a": jnp.ones(3), "b": jnp.ones(3)}
+        >>> state = gx.packed(gx.trace(0.9)).init(params)
+        >>> [stack.shape for stack in state.stacks.values()]
+        [(2, 3)]
+    """
+    inner = member(tx, "packed: tx")
+
+    def init(params: Params) -> PackedState:
+        state = pack(inner.init(params), params)
+        if small_groups(jax.tree.leaves(params)):
+            _refuse_early(update, state, params)
+        return state
+
+    def update(
+        updates: Updates, state: PackedState, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, PackedState]:
+        viewed = unpack(state)
+        try:
+            with viewing():
+                result, new = inner.update(as_views(updates), viewed, as_views(params), extra_args)
+            return cut_out(result), repack(new, state)
+        except Exception as error:  # A view can fail in any way, in code that expects an array.
+            failure = error
+
+        def plain() -> None:
+            inner.update(cut_out(updates), cut_out(viewed), cut_out(params), extra_args)
+
+        # If the arguments are at fault, this raises the error that says so.
+        jax.eval_shape(plain)
+        raise _UnpackableError(
+            f"packed cannot run {_culprit(failure)}, which computes on leaves outside graftax's "
+            "kernels. Move it out of packed, as in gx.chain(link, gx.packed(rest)) or "
+            "wrapper(gx.packed(inner))."
+        ) from failure
+
+    return GradientTransformation(init, update)
+
+
+def _refuse_early(update: Any, state: OptState, params: Params) -> None:
+    def step() -> None:
+        guarded_update(own_link("packed", update), fast_weights(params), state, params, {})
+
+    try:
+        jax.eval_shape(step)
+    except Exception as error:
+        # Any other error only shows that `update` needs other arguments than these.
+        if isinstance(error, _UnpackableError):
+            raise
+
+
+def _culprit(error: Exception) -> str:
+    """The innermost link that an error passed through."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    links = (frame.f_locals for frame in frames if frame.f_globals is member.__globals__)
+    names = [str(link["name"]) for link in links if "name" in link]
+    return names[-1] if names else "tx"
