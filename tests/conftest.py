@@ -23,10 +23,16 @@ hypothesis.settings.register_profile(
     database=None,
     deadline=None,
     max_examples=50,
+    # Shrinking compiles hundreds of programs. The deep profile does it.
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.register_profile(
-    "deep", hypothesis.settings.get_profile("quick"), derandomize=False, max_examples=1000
+    "deep",
+    hypothesis.settings.get_profile("quick"),
+    derandomize=False,
+    max_examples=1000,
+    phases=list(hypothesis.Phase),
 )
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 

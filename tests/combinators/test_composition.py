@@ -46,6 +46,14 @@ def test_a_foreign_pair_gets_the_extra_arguments_that_it_accepts(combine, foreig
     assert_close(got, times(ONES, (), 3.0)[0])
 
 
+@pytest.mark.parametrize("thin", ["updates", "the state"])
+def test_a_foreign_link_cannot_broadcast(thin):
+    tx, right, wrong = gx.chain(optax.trace(0.9)), {"w": jnp.ones(3)}, {"w": jnp.ones(1)}
+    grads, state = (wrong, tx.init(right)) if thin == "updates" else (right, tx.init(wrong))
+    with pytest.raises(ValueError, match=rf"w', {thin} has shape \(1,\).*\(3,\)"):
+        tx.update(grads, state, right)
+
+
 def test_our_transformations_work_inside_optax_s():
     def build(lib):
         return optax.chain(optax.masked(lib.adamw(0.1), {"a": True, "b": False, "c": True}))

@@ -62,6 +62,13 @@ def test_complex_parameters_get_optax_s_numbers(name):
     assert_close(ours, theirs)
 
 
+def test_a_step_runs_with_jit_disabled():
+    tx, params = gx.chain(gx.clip_by_global_norm(1.0), gx.adamw(0.1)), make({"w": (2,)})
+    with jax.disable_jit():
+        stepped = run(tx, params)
+    assert_close(stepped, run(tx, params))
+
+
 def test_a_none_gradient_leaves_its_state_and_parameter_alone():
     tx = gx.adamw(0.1)
     params, state = run(tx, make({"a": (2,), "b": (2,)}))

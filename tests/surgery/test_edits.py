@@ -162,6 +162,14 @@ def test_shrinking_out_of_factoring_keeps_the_estimate_that_was_in_use():
     assert_close(new[0].v["w"], jnp.outer(rows, columns)[:3] / rows.mean(), 1e-6)
 
 
+def test_unstacking_a_factored_matrix_gives_each_row_its_own_estimate():
+    tx = gx.adafactor(0.1, min_dim_size_to_factor=2)
+    params, state = run(tx, make({"all": (2, 3)}))
+    new = gx.migrate(tx, state, params, make({"l0": (3,), "l1": (3,)}), Unstack("all", "l*"))
+    rows, columns = state[0].v_row["all"], state[0].v_col["all"]
+    assert_close(new[0].v["l1"], rows[1] * columns / rows.mean(), 1e-6)
+
+
 def test_optax_s_state_is_migrated_for_optax_s_optimizer():
     tx = optax.chain(optax.clip(1.0), optax.adamw(optax.linear_schedule(0.1, 0.0, 9)))
     params, state = run(tx, make({"a": (2, 3), "b": (2,)}))

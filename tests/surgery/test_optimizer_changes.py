@@ -150,8 +150,7 @@ def test_stacking_under_muon_says_that_leaves_change_optimizer():
     params, state = run(tx, make({"l0": (3, 3), "l1": (3, 3)}))
     with pytest.raises(SurgeryError, match=r"optimizer changes.*MuonState.mu for: 'l0', 'l1'"):
         gx.migrate(tx, state, params, new, Stack("l*", "all"))
-    with pytest.warns(MigrationWarning):
-        fresh = gx.migrate(tx, state, params, new, Stack("l*", "all"), strict=False)
+    fresh = gx.migrate(tx, state, params, new, Stack("l*", "all"), strict=False)
     assert not any(x.any() for x in gx.tree.select(fresh, "**/all").values())
 
 

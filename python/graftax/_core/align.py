@@ -96,6 +96,17 @@ class Columns:
         )
 
 
+def refuse_broadcast(link: str, name: str, before: PyTree, after: PyTree) -> None:
+    """Raise if code that checks no shapes has stretched a leaf's axis of length 1."""
+    old, new = Columns(name, before), Columns(name, after)
+    for i, (a, b) in enumerate(zip(old.leaves, new.leaves, strict=False)):
+        had, has = shape_of(a), shape_of(b)
+        if had != has and had and has and len(had) == len(has):
+            stretched = all(m in (1, n) for m, n in zip(had, has, strict=True))
+            if stretched and old.structure == new.structure:
+                raise old.mismatch(i, f"the result of {link}", b)
+
+
 def structure_of(tree: PyTree) -> Any:
     """A tree's `PyTreeDef`, whose own annotation type checkers cannot read."""
     return jax.tree.structure(tree)

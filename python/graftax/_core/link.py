@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
+from graftax._core.align import refuse_broadcast
 from graftax._core.errors import MissingArgumentError
 from graftax._core.numerics import cast_like
 from graftax._core.slots import Global, declaration
@@ -115,6 +116,9 @@ def _adapt(name: str, update: Callable[..., Any], *, foreign: bool) -> Link:
             extra_args = {key: value for key, value in extra_args.items() if key in accepted}
         args = (updates, state, params) if takes_params else (updates, state)
         new_updates, new_state = update(*args, **extra_args)
+        if foreign:
+            refuse_broadcast(name, "updates", updates, new_updates)
+            refuse_broadcast(name, "the state", state, new_state)
         return new_updates, new_state
 
     return link

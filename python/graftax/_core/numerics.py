@@ -213,4 +213,6 @@ def ema_of(decay: Any, count: ArrayLike | None = None) -> Ema:
 
 @jax.jit
 def _ema(decay: Array, rest: Array, count: Array | None) -> Ema:
+    # They are still Python floats under `jax.disable_jit`.
+    decay, rest = jnp.asarray(decay), jnp.asarray(rest)
     return Ema(decay, rest, count, None if count is None else decay ** count.astype(decay.dtype))

@@ -161,6 +161,17 @@ def arranged(piece: Piece, axes: Axes) -> Piece | None:
     return piece.then(lambda x: x.transpose(order), axes=axes, shape=shape)
 
 
+def squeezed(piece: Piece) -> Piece:
+    """`piece` without those of its own axes that have length 1."""
+    kept = [(a, n) for a, n in zip(piece.axes, piece.shape, strict=True) if (a, n) != (None, 1)]
+    axes, shape = tuple(a for a, _ in kept), tuple(n for _, n in kept)
+    return (
+        piece
+        if axes == piece.axes
+        else piece.then(lambda x: x.reshape(shape), axes=axes, shape=shape)
+    )
+
+
 def spread(x: Array, axes: Axes, rank: int) -> Array:
     """An array that follows some axes in order, made ready to broadcast against its parameter."""
     return jnp.expand_dims(x, [axis for axis in range(rank) if axis not in axes])

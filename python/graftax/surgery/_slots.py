@@ -5,11 +5,10 @@ import functools
 from collections.abc import Sequence
 
 from graftax._core.components import Keys
-from graftax._core.slots import Axes
 from graftax.surgery._anatomy import Anatomy, Unit
 from graftax.surgery._origins import Changed, Old, Origin, Picked, Stacked
 from graftax.surgery._pairing import Pairing
-from graftax.surgery._pieces import Piece, arranged, carried, expanded, old_piece
+from graftax.surgery._pieces import Piece, arranged, carried, expanded, old_piece, squeezed
 from graftax.surgery._sources import ZEROS, Derived, Newborn, Source
 
 
@@ -80,28 +79,36 @@ class SlotMatcher:
             self.obstacles.update(dict.fromkeys(offered, axes))
             pieces, axes = [], ()
         direct = [p for piece in pieces if (p := arranged(piece, axes)) and p.shape == shape]
-        if direct and not (slot.summary in ("max", "min") and _changes_rank(origin)):
+        full = self._new.model.shapes[param]
+        # Along a stacked axis, one piece of a summary may know what the others do not.
+        pooled = summary in ("max", "min") or (
+            summary and len(pieces) > 1 and len(axes) == len(full)
+        )
+        if direct and not (pooled and _changes_rank(origin)):
             pieces, summary = direct[:1], None
+        elif summary is None or any(a is None and n > 1 for a, n in zip(axes, shape, strict=False)):
+            pieces = []
         elif slot.mean_of:
             pieces = carried(origin, lambda old, no: expanded(start(old, no), old.shape), summary)
-            pieces = [
-                piece for piece in pieces if len(piece.axes) == len(self._new.model.shapes[param])
-            ]
-        if (summary is None and not direct) or (summary and None in _all_axes(pieces, axes)):
-            pieces = []
+            pieces = [piece for piece in pieces if piece.axes == tuple(range(len(full)))]
+        else:
+            pieces = [piece for piece in map(squeezed, pieces) if None not in piece.axes]
 
         used = frozenset().union(*(piece.sources for piece in pieces))
         givers.update({offered[source] for source in used if source in offered})
         for source in offered.keys() - used - {ZEROS}:
             had = self._old.shapes[source]
-            self.obstacles.setdefault(source, f"its shape {had} cannot become {shape}")
+            merged = "it cannot be merged or shared out along the stacked axis"
+            self.obstacles.setdefault(
+                source, merged if had == shape else f"its shape {had} cannot become {shape}"
+            )
         if not pieces or any(piece.has_new for piece in pieces):
             self.partly_new.update([unit] if slot.debiased_by else [])
         if not pieces:
             return Newborn(unit, shape) if slot.births else None
         if summary is None and pieces[0].untouched and not donors and ZEROS not in used:
             return next(iter(used))
-        return Derived(pieces, unit, field, axes, self._new.model.shapes[param], summary, donors)
+        return Derived(pieces, unit, field, axes, shape, full, summary, donors)
 
     def _offer(
         self,
@@ -146,10 +153,6 @@ class SlotMatcher:
 
 def _first_quantity(unit: Unit) -> str | None:
     return next(filter(None, (unit.slot(field).mean_of for field in unit.slots)), None)
-
-
-def _all_axes(pieces: Sequence[Piece], axes: Axes) -> list[int | None]:
-    return [*axes, *(axis for piece in pieces for axis in piece.axes)]
 
 
 def _changes_rank(origin: Origin | None) -> bool:

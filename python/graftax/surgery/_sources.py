@@ -53,6 +53,7 @@ class Derived:
         unit: The new unit.
         field: The slot.
         axes: The parameter axes that the new array follows.
+        shape: Its shape.
         param: The new parameter's shape.
         summary: How to condense the pieces into the array, if their axes are not its own.
         donors: The unit and field of each old array that comes from another class of state.
@@ -62,6 +63,7 @@ class Derived:
     unit: Unit
     field: str
     axes: Axes
+    shape: Shape
     param: Shape
     summary: str | None
     donors: Mapping[int, tuple[Unit, str]]
@@ -113,7 +115,8 @@ class Derived:
         # Each piece bounds the quantity, so the tightest bound is the best.
         tightest = jnp.minimum if self.summary == "max" else jnp.maximum
         array = jnp.broadcast_to(functools.reduce(tightest, reduced), shape)
-        return array, jnp.broadcast_to(functools.reduce(jnp.minimum, counts) > 0, shape)
+        old = jnp.broadcast_to(functools.reduce(jnp.minimum, counts) > 0, shape)
+        return array.reshape(self.shape), old.reshape(self.shape)
 
 
 _REDUCE: dict[str, Callable[..., Array]] = {

@@ -6,15 +6,21 @@ from typing import Any
 import jax
 
 from graftax._core.types import GradientTransformation, Params, PyTree
+from graftax.combinators._accumulate import MultiSteps
 from graftax.combinators._chain import chain
 from graftax.combinators._inject import inject_hyperparams
 from graftax.combinators._partition import masked, partition
+from graftax.contrib._cocob import cocob
+from graftax.contrib._madgrad import madgrad
+from graftax.optimizers._adagrad import adagrad, sm3
 from graftax.optimizers._adam import adamw
+from graftax.optimizers._layerwise import novograd
 from graftax.optimizers._rmsprop import adafactor, rmsprop
 from graftax.optimizers._sgd import lars, sgd
 from graftax.schedules import linear_schedule
 from graftax.transforms._clip import clip_by_global_norm
 
+# One for each kind of slot: plain, constant at first, a copy, factored, per axis and per leaf.
 _FACTORIES: list[tuple[Callable[..., GradientTransformation], dict[str, Any]]] = [
     (sgd, {"momentum": 0.9}),
     (adamw, {}),
@@ -22,6 +28,11 @@ _FACTORIES: list[tuple[Callable[..., GradientTransformation], dict[str, Any]]] =
     (rmsprop, {"centered": True, "initial_scale": 1.0}),
     (adafactor, {"min_dim_size_to_factor": 2, "momentum": 0.9}),
     (lars, {}),
+    (adagrad, {}),
+    (madgrad, {}),
+    (cocob, {}),
+    (sm3, {}),
+    (novograd, {}),
 ]
 
 
@@ -31,6 +42,7 @@ def _everything(params: Params) -> PyTree:
 
 _WRAPPERS: list[Callable[[GradientTransformation], GradientTransformation]] = [
     lambda tx: chain(clip_by_global_norm(1.0), tx),
+    lambda tx: chain(MultiSteps(tx, 2).gradient_transformation()),
     lambda tx: masked(tx, _everything),
     lambda tx: partition({"trained": tx, "unused": sgd(0.1, momentum=0.5)}, "trained"),
 ]
