@@ -11,6 +11,7 @@ import jax
 
 from graftax._core.age import PREFIX
 from graftax._core.components import Keys, Route, children, is_counter
+from graftax._core.packing import PackedState, unpack
 from graftax._core.slots import (
     Axes,
     Count,
@@ -27,6 +28,7 @@ from graftax._core.slots import (
 )
 from graftax._core.types import PyTree
 from graftax._native import leaves_with_keys, owners
+from graftax.surgery._errors import SurgeryError
 from graftax.surgery._model import Model, dtype_of, shape
 
 # One parameter's arrays in one slot: the number of each, by the keys below the parameter.
@@ -81,11 +83,19 @@ class Unit:
 
 
 class Span(NamedTuple):
-    """One parameter's stretch of a vector that holds all of them, as under `flatten`."""
+    """One parameter's share of a leaf that holds several.
+
+    Attributes:
+        vector: The leaf's number.
+        start: Where the share starts along the leaf's first axis.
+        shape: The share's own shape.
+        is_row: It is a row of a stack, as under `packed`, and not a stretch of `flatten`'s vector.
+    """
 
     vector: int
     start: int
     shape: Shape
+    is_row: bool = False
 
 
 class _Type(NamedTuple):
@@ -120,6 +130,7 @@ class Anatomy:
         self._mirror = model.tree if mirror is None else mirror
         self._order = range(len(model.shapes)) if mirror is None else jax.tree.leaves(mirror)
         self._recognise = recognise
+        self._unpacked: list[tuple[Keys, PyTree]] = []
         self._visit([(0, numbered)], "", (), (), root=True)
 
     def leaf(self, number: int) -> Any:
@@ -179,6 +190,9 @@ class Anatomy:
             self.units.insert(position, unit)
 
     def _dissect(self, node: Any, declared: Declaration, keys: Keys, route: Route) -> None:
+        if declared is declaration(PackedState):
+            self._dissect_packed(node, (*keys, "inner_state"), route)
+            return
         unit = Unit(declared.name, keys, route, declared.fields)
         self.units.append(unit)
         for field, kind in declared.fields.items():
@@ -187,6 +201,28 @@ class Anatomy:
                 self._visit([(0, value)], "", (*keys, field), route, root=True)
             else:
                 self._file(unit, field, value)
+
+    def _dissect_packed(self, node: Any, keys: Keys, route: Route) -> None:
+        def rows_of(stack: int) -> list[int]:
+            length, *own = self.shapes[stack]
+            return [self._add(Span(stack, row, tuple(own), is_row=True)) for row in range(length)]
+
+        if type(node) is not dict:
+            inner = unpack(node, rows_of)
+        elif "stacks" not in node:
+            inner = node["inner_state"]
+        else:
+            raise SurgeryError(
+                "The checkpoint has the stacks of gx.packed, and does not tell whose rows they "
+                "hold. Pass the optimizer that made it as old_tx."
+            )
+        self._unpacked.append((keys, inner))
+        self._visit([(0, inner)], "", keys, route, root=True)
+
+    def _add(self, span: Span) -> int:
+        self.spans[len(self.shapes)] = span
+        self.shapes.append(span.shape)
+        return len(self.shapes) - 1
 
     def _infer(self, name: str, node: Any) -> Field | None:
         """What an undeclared node is, or None if it is only a container."""
@@ -218,9 +254,7 @@ class Anatomy:
             if self._holds_all(own) and not (found[0] and own == self.model.shapes[0]):
                 start = 0
                 for param, full in enumerate(self.model.shapes):
-                    cells[param] = {(): len(self.shapes)}
-                    self.spans[len(self.shapes)] = Span(numbers[0], start, full)
-                    self.shapes.append(full)
+                    cells[param] = {(): self._add(Span(numbers[0], start, full))}
                     start += math.prod(full)
                 return
         for number, owner in zip(numbers, found, strict=True):
@@ -231,12 +265,22 @@ class Anatomy:
             unit.others[field] = {keys: number for keys, number, owner in rows if not owner}
 
     @functools.cached_property
+    def shares(self) -> dict[int, list[int]]:
+        """For each leaf that has spans, their numbers in order."""
+        shares: dict[int, list[int]] = {}
+        for number, span in self.spans.items():
+            shares.setdefault(span.vector, []).append(number)
+        return shares
+
+    @functools.cached_property
     def paths(self) -> list[str]:
         """The path of each array. That of a span ends in its parameter's."""
         paths = [""] * len(self.shapes)
-        for keys, number in zip(*leaves_with_keys(self.numbered), strict=True):
-            paths[number] = "/".join(keys)
-        for (number, span), param in zip(self.spans.items(), itertools.cycle(self.model.paths)):
+        for above, tree in ((), self.numbered), *self._unpacked:
+            for keys, number in zip(*leaves_with_keys(tree), strict=True):
+                paths[number] = "/".join((*above, *keys))
+        stretches = ((number, span) for number, span in self.spans.items() if not span.is_row)
+        for (number, span), param in zip(stretches, itertools.cycle(self.model.paths)):
             paths[number] = f"{paths[span.vector]}/{param}"
         return paths
 

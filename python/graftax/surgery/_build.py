@@ -38,8 +38,8 @@ class Build:
     def run(self, start: Start, params: Params) -> OptState:
         """Return the new state."""
         new, sources = self._matching.new, self._matching.sources
-        # A vector of all parameters is either kept whole, or joined from its stretches.
-        joined = {span.vector for span in new.spans.values() if sources[span.vector] is None}
+        # A vector or a stack is either kept whole, or joined from its spans.
+        joined = {vector for vector in new.shares if sources[vector] is None}
         todo = [n for n in range(len(new.leaves)) if n not in joined]
         todo += [n for n, span in new.spans.items() if span.vector in joined]
         wanted = sorted(
@@ -65,8 +65,8 @@ class Build:
             if number not in new.spans:
                 self._fresh.pop(number, None)
         for vector in joined:
-            parts = [self._arrays[n].ravel() for n, s in new.spans.items() if s.vector == vector]
-            self._arrays[vector] = jnp.concatenate(parts)
+            parts = [self._arrays[n].ravel() for n in new.shares[vector]]
+            self._arrays[vector] = jnp.concatenate(parts).reshape(new.shapes[vector])
         for unit in self._matching.partly_new:
             self._warn_of_overshoot(unit)
         return structure_of(new.numbered).unflatten(self._arrays[: len(new.leaves)])
@@ -162,6 +162,8 @@ def overshoot(count: float, b1: float, b2: float) -> tuple[float, int]:
 def _read(anatomy: Anatomy, leaves: Any, number: int) -> Array:
     if span := anatomy.spans.get(number):
         vector = jnp.asarray(leaves[span.vector])
+        if span.is_row:
+            return vector[span.start]
         return vector[span.start : span.start + math.prod(span.shape)].reshape(span.shape)
     leaf = leaves[number]
     return leaf if isinstance(leaf, Array) else jnp.asarray(leaf)

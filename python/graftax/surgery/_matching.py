@@ -124,7 +124,7 @@ class Matching:
             if key in theirs:
                 have, want = self.old.shapes[theirs[key]], self.new.shapes[number]
                 # A PRNG key may have been saved as its integers.
-                if have == want or (is_key(self.new.leaves[number].dtype) and have[:-1] == want):
+                if have == want or (is_key(self.new.leaf(number).dtype) and have[:-1] == want):
                     self.sources[number] = theirs[key]
                 else:
                     self.obstacles[theirs[key]] = f"its shape {have} cannot become {want}"
@@ -142,11 +142,8 @@ class Matching:
         return plain == list(range(len(self.old.model.shapes)))
 
     def _join_spans(self) -> None:
-        """Keep a vector of all parameters as it is, where each stretch would be."""
-        spans: dict[int, list[int]] = {}
-        for number, span in self.new.spans.items():
-            spans.setdefault(span.vector, []).append(number)
-        for vector, numbers in spans.items():
+        """Keep a vector or a stack as it is, where each of its spans would be."""
+        for vector, numbers in self.new.shares.items():
             found = [self.old.spans.get(s) for n in numbers if type(s := self.sources[n]) is int]
             olds = {span and span.vector for span in found}
             starts = [span and span.start for span in found]

@@ -71,9 +71,8 @@ class Summary:
     def _entries(self) -> dict[str, list[_Entry]]:
         old, new = self._matching.old, self._matching.new
         entries: dict[str, list[_Entry]] = {action: [] for action in _ACTIONS}
-        vectors = {span.vector for span in new.spans.values()}
         for number in range(len(new.shapes)):
-            if number not in vectors:
+            if number not in new.shares:
                 action, detail = self._action(number)
                 entries[action].append(_entry(new, number, detail))
         entries["dropped"] = [_entry(old, number, "") for number in self._dropped]
