@@ -19,6 +19,10 @@ class Row:
     at_least: float | None = None
     at_most: float | None = None
 
+    def noting(self, more):
+        """This row, with more detail."""
+        return dataclasses.replace(self, detail=f"{self.detail}; {more}")
+
     def __str__(self):
         target = ""
         if self.at_least is not None:

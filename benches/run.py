@@ -11,7 +11,7 @@ import sys
 import jax
 import optax
 
-SUITES = ["lookup", "step"]
+SUITES = ["lookup", "step", "wrappers", "packing", "scale", "muon", "surgery", "optimizers"]
 
 
 def main(names):

@@ -29,7 +29,7 @@ class SlotShapes(NamedTuple):
     part: tuple[str, ...] = ()
 
 
-Layout: TypeAlias = Callable[[SlotShapes], Axes | None]
+Layout: TypeAlias = Callable[[SlotShapes], Axes | str | None]
 
 
 def elementwise(shapes: SlotShapes) -> Axes:
@@ -48,7 +48,8 @@ class Slot:
 
     Attributes:
         axes: Gives, for each axis of an array, the parameter axis that it follows, or None for
-            an axis of its own. It returns None for a placeholder that holds nothing.
+            an axis of its own. It returns None for a placeholder that holds nothing, and
+            a reason, as text, for an array that cannot follow a change of its parameter.
         signed: False if the values are never negative.
         copies_params: The values are weights, starting as a copy of the parameters.
         mean_of: Names a per-element quantity that the slot holds, averaged over the parameter
@@ -79,7 +80,7 @@ class Slot:
     def fits(self, shapes: SlotShapes) -> bool:
         """Whether an array has a shape that this slot can have for that parameter."""
         axes = self.axes(shapes)
-        return axes is None or (
+        return not isinstance(axes, tuple) or (
             len(axes) == len(shapes.own)
             and all(
                 axis is None or shapes.param[axis : axis + 1] == (size,)

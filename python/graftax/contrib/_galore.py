@@ -49,7 +49,7 @@ class GaLoreDimensionNumbers(NamedTuple):
     output_axis: AxisOrAxes = 1
 
 
-def _projector_axes(shapes: SlotShapes) -> Axes | None:
+def _projector_axes(shapes: SlotShapes) -> Axes | str | None:
     """The first axis is the matrix's longer side, which may merge several of the parameter's."""
     if shapes.own == _UNUSED:
         return None
@@ -57,7 +57,7 @@ def _projector_axes(shapes: SlotShapes) -> Axes | None:
     if len(param) == 2:
         return int(param[1] > param[0]), None
     single = length in param and math.prod(param) < length**2
-    return param.index(length) if single else None, None
+    return (param.index(length), None) if single else f"it merges some axes of {param}"
 
 
 @declare(count=Count(), base_optimizer_state=Inner(), projector=Slot(axes=_projector_axes))

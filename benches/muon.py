@@ -1,0 +1,32 @@
+"""Muon at 200 leaves: the time to the first step, and the cost of each."""
+
+import jax
+import optax
+
+import graftax
+from harness import speedup
+from step import compiled
+from workloads import blocks, step_function
+
+
+def muon(lib):
+    return lib.contrib.muon(1e-3)
+
+
+def compiling(lib, params):
+    state = jax.eval_shape(muon(lib).init, params)
+
+    def build():
+        jax.clear_caches()
+        step = jax.jit(step_function(lib, muon(lib)), donate_argnums=(0, 1))
+        step.lower(params, state, params).compile()
+
+    return build
+
+
+def rows():
+    params = blocks(200)
+    theirs, ours = (compiling(lib, params) for lib in (optax, graftax))
+    work = "muon, 200 leaves: trace and compile"
+    yield speedup(work, optax=theirs, graftax=ours, at_least=1.5, rounds=3, warm_up=False)
+    yield from compiled("muon, 200 leaves: a step", muon, params, 1)
