@@ -5,12 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, serialization
 
 import graftax as gx
 from graftax._core.packing import unpack
-from graftax.combinators._packed import packed
 from graftax.surgery import Drop, Rename, Reset, Resize, SurgeryError
 from support.catalog import cases
 from support.compare import assert_close, assert_equal
@@ -45,18 +45,18 @@ def plain(state):
 
 
 def assert_as_plain(tx, params):
-    (updates, state), want = train(packed(tx), params), train(tx, params)
+    (updates, state), want = train(gx.packed(tx), params), train(tx, params)
     assert_close((updates, plain(state)), want, 1e-5)
 
 
 @functools.cache
 def trained():
-    return train(packed(ADAM), model())[1]
+    return train(gx.packed(ADAM), model())[1]
 
 
 def subjects(case):
     subject = case.subject()
-    return dataclasses.replace(subject, tx=packed(subject.tx)), subject
+    return dataclasses.replace(subject, tx=gx.packed(subject.tx)), subject
 
 
 # Parts of the names of the factories that compute outside kernels.
@@ -117,7 +117,7 @@ def test_only_small_floating_leaves_with_a_twin_are_stacked():
 
     params = [pair((4096,), "float32"), pair((4097,), "float32"), pair((2,), "int32")]
     params += [pair((4096,), "bfloat16"), jax.ShapeDtypeStruct((5,), "float32")]
-    stacks = jax.eval_shape(packed(gx.trace(0.5)).init, params).stacks.values()
+    stacks = jax.eval_shape(gx.packed(gx.trace(0.5)).init, params).stacks.values()
     assert [(s.shape, s.dtype.name) for s in stacks] == [
         ((2, 4096), "float32"),
         ((2, 4096), "bfloat16"),
@@ -131,48 +131,51 @@ def test_explicitly_sharded_leaves_are_not_stacked():
             name: [jnp.ones(size, out_sharding=jax.P(*spec))] * 2
             for name, size, spec in [("split", 4, ["x"]), ("whole", 2, [])]
         }
-        _, state = train(packed(gx.trace(0.5)), params)
+        _, state = train(gx.packed(gx.trace(0.5)), params)
     assert [stack.shape for stack in state.stacks.values()] == [(2, 2)]
 
 
 def test_a_leaf_without_a_gradient_keeps_its_row():
     params = model()
     grads = {**params, "l1": {"b": None, "w": None}}
-    updates, state = packed(ADAM).update(grads, trained(), params)
+    updates, state = gx.packed(ADAM).update(grads, trained(), params)
     assert_close((updates, plain(state)), ADAM.update(grads, plain(trained()), params), 1e-5)
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda tx: gx.MultiSteps(tx, 2), lambda tx: gx.apply_if_finite(tx, 1), packed]
+    "wrap", [lambda tx: gx.MultiSteps(tx, 2), lambda tx: gx.apply_if_finite(tx, 1), gx.packed]
 )
 def test_wrappers_go_around_it(wrap):
-    assert_close(train(wrap(packed(ADAM)), model())[0], train(wrap(ADAM), model())[0], 1e-5)
+    assert_close(train(wrap(gx.packed(ADAM)), model())[0], train(wrap(ADAM), model())[0], 1e-5)
 
 
 def test_init_names_the_link_that_it_refuses():
     with pytest.raises(TypeError, match="packed cannot run add_noise"):
-        packed(gx.chain(ADAM, gx.add_noise(0.1, 0.5, key=0))).init(model())
+        gx.packed(gx.chain(ADAM, gx.add_noise(0.1, 0.5, key=0))).init(model())
     with pytest.raises(TypeError, match="packed cannot run scale_by_adam"):
-        packed(optax.scale_by_adam()).init(model())
+        gx.packed(optax.scale_by_adam()).init(model())
 
 
 def test_bad_arguments_get_the_plain_errors():
     params = model()
     with pytest.raises(ValueError, match=r"'l1/b'.*\(5,\).*\(4,\)"):
-        packed(ADAM).update(gx.tree.replace(params, {"l1/b": jnp.ones(5)}), trained())
+        gx.packed(ADAM).update(gx.tree.replace(params, {"l1/b": jnp.ones(5)}), trained())
     with pytest.raises(ValueError, match="adamw in packed needs params"):
-        packed(CLIPPED).update(params, packed(CLIPPED).init(params))
+        gx.packed(CLIPPED).update(params, gx.packed(CLIPPED).init(params))
     with pytest.raises(TypeError, match=r"needs a PackedState.*gx.migrate"):
-        packed(ADAM).update(params, ADAM.init(params))
+        gx.packed(ADAM).update(params, ADAM.init(params))
     cut = trained()._replace(stacks=jax.tree.map(lambda x: x[:2], trained().stacks))
-    with pytest.raises(ValueError, match=r"3 places for the stack .* 2 rows"):
-        packed(ADAM).update(params, cut)
+    with pytest.raises(ValueError, match=r"2 rows of the stack .* no longer fit"):
+        gx.packed(ADAM).update(params, cut)
+    shifted = gx.tree.insert(trained(), "inner_state/0/mu/a", jnp.ones(1))
+    with pytest.raises(ValueError, match="no longer fit"):
+        gx.packed(ADAM).update(params, shifted)
 
 
 def test_hyperparameters_and_counts_are_found_and_set():
-    assert gx.hyperparams(trained(), packed(ADAM))["learning_rate"] == np.float32(0.1)
+    assert gx.hyperparams(trained(), gx.packed(ADAM))["learning_rate"] == np.float32(0.1)
     assert gx.tree.get(trained(), "count") == gx.step_count(trained()) == 2
-    tx = packed(gx.inject_hyperparams(gx.sgd)(0.1, momentum=0.5))
+    tx = gx.packed(gx.inject_hyperparams(gx.sgd)(0.1, momentum=0.5))
     state = gx.set_hyperparams(gx.set_step_count(tx.init(model()), 7), learning_rate=2.0)
     updates, state = tx.update(model(), state)
     assert_close(updates, jax.tree.map(lambda g: -2 * g, model()), 1e-6)
@@ -190,26 +193,27 @@ def test_the_stored_layout_stays():
         "stacks/0.nu.l0.b-68a5365c": (3, 4),
         "stacks/0.nu.l0.w-1c1e2ff7": (3, 3, 4),
     }
+    assert trained().places["0.mu.l0.b-b9435a86"] == {"1 3 5": None}
     rows = [plain(trained())[0].mu[name]["b"] for name in ("l0", "l1", "l2")]
     np.testing.assert_array_equal(flat["stacks/0.mu.l0.b-b9435a86"], rows)
-    assert_equal(gx.from_flat(flat, jax.eval_shape(packed(ADAM).init, model())), trained())
+    assert_equal(gx.from_flat(flat, jax.eval_shape(gx.packed(ADAM).init, model())), trained())
 
 
 def test_stacks_do_not_load_into_other_parameters_of_the_same_shapes():
     renamed = gx.tree.move(model(), "l1", "l9")
     with pytest.raises(SurgeryError, match="does not fit"):
-        gx.from_flat(gx.to_flat(trained()), packed(ADAM).init(renamed))
+        gx.from_flat(gx.to_flat(trained()), gx.packed(ADAM).init(renamed))
 
 
 def test_migrate_converts_both_ways():
     params = model()
     assert_equal(gx.migrate(ADAM, trained(), params, params), plain(trained()))
-    assert_equal(gx.migrate(packed(ADAM), plain(trained()), params, params), trained())
+    assert_equal(gx.migrate(gx.packed(ADAM), plain(trained()), params, params), trained())
 
 
 def test_an_unchanged_stack_is_the_same_array():
     new = {**model(), "extra": jnp.ones(7)}
-    plan = gx.plan_migration(packed(ADAM), trained(), model(), new)
+    plan = gx.plan_migration(gx.packed(ADAM), trained(), model(), new)
     assert "inner_state/0/mu/l1/w" in plan.kept
     assert plan.fresh == ("inner_state/0/mu/extra", "inner_state/0/nu/extra")
     stacks = plan.apply(trained()).stacks
@@ -229,26 +233,26 @@ def test_an_unchanged_stack_is_the_same_array():
 @pytest.mark.filterwarnings("ignore::graftax.surgery.MigrationWarning")
 def test_edits_give_what_they_give_for_a_plain_state(change, edits):
     old, new = model(), change(model())
-    state = gx.migrate(packed(ADAM), trained(), old, new, *edits)
-    gx.check_state(packed(ADAM), state, new)
+    state = gx.migrate(gx.packed(ADAM), trained(), old, new, *edits)
+    gx.check_state(gx.packed(ADAM), state, new)
     assert_equal(plain(state), gx.migrate(ADAM, plain(trained()), old, new, *edits))
 
 
 def test_a_row_is_not_lost_silently():
     with pytest.raises(SurgeryError, match="l1/w"):
-        gx.migrate(packed(ADAM), trained(), model(), gx.tree.remove(model(), "l1/w"))
+        gx.migrate(gx.packed(ADAM), trained(), model(), gx.tree.remove(model(), "l1/w"))
 
 
 @pytest.mark.parametrize("save", [gx.to_flat, serialization.to_state_dict])
 def test_a_raw_checkpoint_needs_old_tx(save):
     raw, params = save(trained()), model()
-    assert_equal(gx.migrate(ADAM, raw, params, params, old_tx=packed(ADAM)), plain(trained()))
+    assert_equal(gx.migrate(ADAM, raw, params, params, old_tx=gx.packed(ADAM)), plain(trained()))
     with pytest.raises(SurgeryError, match=r"gx.packed.*old_tx"):
         gx.migrate(ADAM, raw, params, params)
 
 
 def test_flax_serialization_restores_it():
-    like = packed(ADAM).init(model())
+    like = gx.packed(ADAM).init(model())
     assert_equal(serialization.from_bytes(like, serialization.to_bytes(trained())), trained())
 
 
@@ -260,4 +264,16 @@ def test_it_trains_an_nnx_model():
             optimizer.update(net, nnx.state(net))
         return jax.tree.leaves(nnx.state(net))
 
-    assert_close(run(packed(ADAM)), run(ADAM), 1e-6)
+    assert_close(run(gx.packed(ADAM)), run(ADAM), 1e-6)
+
+
+def test_orbax_restores_it_with_and_without_a_target(tmp_path):
+    params = model()
+    with ocp.StandardCheckpointer() as saver:
+        saver.save(tmp_path / "state", trained())
+        saver.wait_until_finished()
+        assert_equal(saver.restore(tmp_path / "state", gx.packed(ADAM).init(params)), trained())
+        raw = saver.restore(tmp_path / "state")
+    assert_equal(
+        gx.migrate(gx.packed(ADAM), raw, params, params, old_tx=gx.packed(ADAM)), trained()
+    )

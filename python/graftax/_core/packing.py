@@ -22,23 +22,21 @@ from graftax._native import owners
 LARGEST_PACKED = 4096
 
 
-class PackedNode(NamedTuple):
-    """The place of an array that is a row of a stack. Rows are in the order of their places.
+@declare(inner_state=Inner(), stacks=Global(), places=Global())
+class PackedState(NamedTuple):
+    """A state whose small arrays have moved into stacks.
 
     Attributes:
-        stack: `{name: None}`. As a key, the name is part of the tree's structure and not a leaf,
-            in a container that every checkpoint library knows.
+        inner_state: The state, with None in place of each such array.
+        stacks: The stacks, by name.
+        places: For each stack, `{"3 8 13": None}` if its rows belong at those positions among the
+            leaves and Nones of `inner_state`. As a key, that is static under `jit`, costs a call
+            nothing for each row, and is in a container that every checkpoint library knows.
     """
-
-    stack: dict[str, None]
-
-
-@declare(inner_state=Inner(), stacks=Global())
-class PackedState(NamedTuple):
-    """A state with a `PackedNode` in place of each array that went into one of the `stacks`."""
 
     inner_state: OptState
     stacks: dict[str, Array]
+    places: dict[str, dict[str, None]]
 
 
 def small_groups(leaves: Sequence[Any]) -> list[list[int]]:
@@ -64,8 +62,8 @@ def pack(state: OptState, params: Params) -> PackedState:
     """Stack, within each declared slot, the arrays that belong to one group of parameters."""
     params = fast_weights(params)
     group_of = {i: group[0] for group in small_groups(jax.tree.leaves(params)) for i in group}
-    leaves, structure = jax.tree.flatten(state, is_leaf=_is_packed)
-    numbered = jax.tree.unflatten(structure, range(len(leaves)))
+    leaves, structure = _flatten(state)
+    numbered = structure.unflatten(range(len(leaves)))
     groups: dict[Hashable, list[int]] = collections.defaultdict(list)
     for found in components(numbered) if group_of else ():
         for field in (name for name, kind in found.fields.items() if isinstance(kind, Slot)):
@@ -75,57 +73,56 @@ def pack(state: OptState, params: Params) -> PackedState:
                 if owner and owner[0] in group_of and is_stackable(leaf):
                     place = found.keys, field, group_of[owner[0]], owner[1]
                     groups[place, leaf.shape, leaf.dtype].append(number)
-    paths, stacks = leaf_paths(numbered), {}
-    for numbers in (numbers for numbers in groups.values() if len(numbers) > 1):
-        name = _name([paths[number] for number in numbers])
-        stacks[name] = stacked([leaves[number] for number in numbers])
-        for number in numbers:
-            leaves[number] = PackedNode({name: None})
-    return PackedState(jax.tree.unflatten(structure, leaves), dict(sorted(stacks.items())))
-
-
-def _name(paths: Sequence[str]) -> str:
-    # With the checksum, a checkpoint cannot be loaded into a stack that has other rows.
-    checksum = zlib.crc32("\n".join(paths).encode())
-    return f"{paths[0].replace('/', '.')}-{checksum:08x}"
+    paths = leaf_paths(numbered)
+    named = {_name(paths, numbers): numbers for numbers in groups.values() if len(numbers) > 1}
+    places = {name: {" ".join(map(str, named[name])): None} for name in sorted(named)}
+    return _stack(leaves, structure, places)
 
 
 def unpack(state: PackedState, rows_of: Callable[[Any], Sequence[Any]] = views_of) -> OptState:
     """The inner state, with the items of `rows_of(stack)` in the places of each stack's rows."""
-    leaves, structure, places = _places(state)
-    rows = {name: rows_of(stack) for name, stack in state.stacks.items()}
-    for name in sorted(rows.keys() | places.keys()):
-        have, want = len(rows.get(name, ())), len(places.get(name, ()))
-        if have != want:
+    leaves, structure = _flatten(state.inner_state)
+    paths = leaf_paths(structure.unflatten(range(len(leaves))))
+    for name in sorted(state.stacks.keys() | state.places.keys()):
+        numbers = _numbers(state.places.get(name, {}))
+        rows = rows_of(state.stacks[name]) if name in state.stacks else ()
+        vacant = all(n < len(leaves) and leaves[n] is None for n in numbers)
+        if not (vacant and len(rows) == len(numbers) > 0 and name == _name(paths, numbers)):
             raise ValueError(
-                f"The packed state has {want} places for the stack {name!r}, which has {have} "
-                "rows. Change a packed state with gx.migrate, and not by hand."
+                f"The {len(rows)} rows of the stack {name!r} no longer fit their places in the "
+                "packed state. Change a packed state with gx.migrate, and not by hand."
             )
-        for i, row in zip(places[name], rows[name], strict=True):
-            leaves[i] = row
+        for number, row in zip(numbers, rows, strict=True):
+            leaves[number] = row
     return structure.unflatten(leaves)
 
 
 def repack(inner_state: OptState, like: PackedState) -> PackedState:
     """Undo `unpack`, for a later inner state."""
-    before, structure, places = _places(like)
-    leaves, stacks = structure.flatten_up_to(inner_state), {}
-    for name in like.stacks:
-        stacks[name] = stacked([leaves[i] for i in places[name]])
-        for i in places[name]:
-            leaves[i] = before[i]
-    return PackedState(cut_out(structure.unflatten(leaves)), stacks)
+    structure = _flatten(like.inner_state)[1]
+    return _stack(structure.flatten_up_to(inner_state), structure, like.places)
 
 
-def _places(state: PackedState) -> tuple[list[Any], Any, dict[str, list[int]]]:
-    leaves, structure = jax.tree.flatten(state.inner_state, is_leaf=_is_packed)
-    places: dict[str, list[int]] = collections.defaultdict(list)
-    for i, leaf in enumerate(leaves):
-        if type(leaf) is PackedNode:
-            places[next(iter(leaf.stack))].append(i)
-    return leaves, structure, places
+def _stack(leaves: list[Any], structure: Any, places: dict[str, dict[str, None]]) -> PackedState:
+    stacks = {}
+    for name, place in places.items():
+        numbers = _numbers(place)
+        stacks[name] = stacked([leaves[number] for number in numbers])
+        for number in numbers:
+            leaves[number] = None
+    return PackedState(cut_out(structure.unflatten(leaves)), stacks, places)
 
 
-def _is_packed(node: Any) -> bool:
+def _name(paths: Sequence[str], numbers: Sequence[int]) -> str:
+    # With the checksum, a checkpoint cannot be loaded into a stack that has other rows.
+    checksum = zlib.crc32("\n".join(paths[number] for number in numbers).encode())
+    return f"{paths[numbers[0]].replace('/', '.')}-{checksum:08x}"
+
+
+def _numbers(place: dict[str, None]) -> list[int]:
+    return [int(number) for key in place for number in key.split()]
+
+
+def _flatten(state: OptState) -> tuple[list[Any], Any]:
     # A packed state within this one keeps its own stacks.
-    return type(node) in (PackedNode, PackedState)
+    return jax.tree.flatten(state, is_leaf=lambda node: node is None or type(node) is PackedState)
