@@ -70,6 +70,7 @@ from graftax.combinators._inject import (
 from graftax.combinators._inject import inject_hyperparams as inject_stateful_hyperparams
 from graftax.combinators._lookahead import LookaheadParams, LookaheadState, lookahead
 from graftax.combinators._monitor import MonitorState, monitor
+from graftax.combinators._packed import packed
 from graftax.combinators._parallel import ParallelState, parallel
 from graftax.combinators._partition import PartitionState, masked, partition
 from graftax.combinators._partition import PartitionState as MultiTransformState
@@ -130,7 +131,17 @@ from graftax.schedules import (
     warmup_cosine_decay_schedule,
     warmup_exponential_decay_schedule,
 )
-from graftax.surgery import check_state, describe, diff, from_flat, migrate, plan_migration, to_flat
+from graftax.surgery import (
+    check_state,
+    describe,
+    diff,
+    from_flat,
+    init_sharded,
+    migrate,
+    plan_migration,
+    state_shardings,
+    to_flat,
+)
 from graftax.transforms._adagrad import (
     ScaleByAdaDeltaState,
     ScaleByRssState,
@@ -328,6 +339,7 @@ __all__ = [
     "identity",
     "incremental_update",
     "init_empty_state",
+    "init_sharded",
     "inject_hyperparams",
     "inject_stateful_hyperparams",
     "interop",
@@ -364,6 +376,7 @@ __all__ = [
     "optimistic_adam",
     "optimistic_adam_v2",
     "optimistic_gradient_descent",
+    "packed",
     "parallel",
     "partition",
     "per_example_global_norm_clip",
@@ -435,6 +448,7 @@ __all__ = [
     "softmax_cross_entropy",
     "softmax_cross_entropy_with_integer_labels",
     "squared_error",
+    "state_shardings",
     "stateless",
     "stateless_with_tree_map",
     "step_count",

@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from graftax._core.align import Columns, shape_of
 from graftax._core.batches import map_rows
 from graftax._core.numerics import is_inert, wide_dtype
+from graftax._core.resharding import mesh_of, sharded_like
 from graftax._core.types import Params, Updates
 
 
 def apply_updates(params: Params, updates: Updates) -> Params:
-    """Return `params + updates`, in the dtypes of `params`.
+    """Return `params + updates`, in the dtypes and shardings of `params`.
 
     A parameter whose update is None stays as it is. Shapes must agree: nothing broadcasts.
 
@@ -27,7 +28,11 @@ def apply_updates(params: Params, updates: Updates) -> Params:
             raise given.mismatch(i, "updates", u)
         if not is_inert(u):
             rows[i] = p, u
-    moved = map_rows(_add, None, rows)
+    if mesh_of(given.leaves) is None:
+        moved = map_rows(_add, None, rows)
+    else:
+        sums = map_rows(_add, None, {i: (p, sharded_like(u, p)) for i, (p, u) in rows.items()})
+        moved = {i: sharded_like(total, rows[i][0]) for i, total in sums.items()}
     return given.tree([moved.get(i, p) for i, p in enumerate(given.leaves)])
 
 

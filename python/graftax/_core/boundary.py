@@ -13,6 +13,7 @@ import numpy as np
 from graftax._core.align import Columns
 from graftax._core.link import Link
 from graftax._core.numerics import is_inert, is_trainable
+from graftax._core.resharding import mesh_of, update_on_mesh
 from graftax._core.types import OptState, Params, PyTree, Updates
 
 _FLOAT16 = np.dtype(np.float16)
@@ -62,7 +63,10 @@ def guarded_update(
             result.leaves[i] = _zero_update(result.leaves[i], weights[i])
         return result.tree(result.leaves)
 
-    result, state = link(updates, state, params, extra_args)
+    if (mesh := mesh_of(given.leaves + weights)) is not None:
+        result, state = update_on_mesh(mesh, link, updates, state, params, extra_args)
+    else:
+        result, state = link(updates, state, params, extra_args)
     if not returns_updates:
         return result, state
     if _is_pair(result) and _is_pair(params) and not _is_pair(updates):

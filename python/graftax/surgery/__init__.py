@@ -11,6 +11,7 @@ from graftax.surgery._errors import MigrationWarning, SurgeryError
 from graftax.surgery._flat import from_flat, to_flat
 from graftax.surgery._plan import Plan, migrate, plan_migration
 from graftax.surgery._report import Report
+from graftax.surgery._sharded import init_sharded, state_shardings
 
 __all__ = [
     "Copy",
@@ -29,7 +30,9 @@ __all__ = [
     "describe",
     "diff",
     "from_flat",
+    "init_sharded",
     "migrate",
     "plan_migration",
+    "state_shardings",
     "to_flat",
 ]

@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import NamedSharding, Sharding
 
 from graftax._core.numerics import cast_like
+from graftax._core.resharding import same_spec
 
 
 def is_key(dtype: Any) -> bool:
@@ -27,11 +28,26 @@ def sharding_of(leaf: Any) -> Sharding | None:
     return None if abstract else sharding
 
 
+def named_sharding(leaf: Any) -> NamedSharding | None:
+    """How a leaf is sharded on a mesh. A tracer tells that only for Explicit axes."""
+    source = jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
+    sharding = getattr(source, "sharding", None)
+    if isinstance(sharding, NamedSharding) and sharding.mesh.axis_names:
+        return None if sharding.mesh.manual_axes else sharding
+    return None
+
+
 def placed(array: Any, sharding: Sharding | None) -> Array:
     """`array` on the devices of `sharding`. It is the same object if it is there already."""
     if sharding is None:
         return array if isinstance(array, Array) else jnp.asarray(array)
-    result: Array = array if sharding_of(array) == sharding else jax.device_put(array, sharding)
+    have = sharding_of(array)
+    if isinstance(have, NamedSharding) and isinstance(sharding, NamedSharding):
+        there = have.mesh == sharding.mesh and same_spec(have.spec, sharding.spec)
+        there = there and have.memory_kind == sharding.memory_kind
+    else:
+        there = have == sharding
+    result: Array = array if there else jax.device_put(array, sharding)
     return result
 
 
@@ -41,6 +57,7 @@ def typed_like(array: Array, like: Any) -> Array:
     if is_key(want.dtype) and not is_key(array.dtype):
         kinds: list[Any] = []
         jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), like)
-        return jax.random.wrap_key_data(array, impl=kinds[0])
+        key: Array = jax.random.wrap_key_data(array, impl=kinds[0])
+        return key
     result: Array = array if is_key(want.dtype) else cast_like(array, like)
     return result

@@ -1,8 +1,10 @@
 """Plan a migration from shapes alone, and carry it out."""
 
+import copy
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding
 
 from graftax._core.align import leaf_paths, structure_of
 from graftax._core.errors import first_few
@@ -17,6 +19,9 @@ from graftax.surgery._matching import Matching
 from graftax.surgery._model import Model, shape
 from graftax.surgery._problems import Problems
 from graftax.surgery._raw import dissect_raw, has_types, numbered_like, plain_params
+from graftax.surgery._relocate import build_on, destination, loosened, off_the_mesh
+from graftax.surgery._sharded import automatic
+from graftax.surgery._shardings import AnyMesh, check_sizes, follow_params, need_mesh, split_axis
 from graftax.surgery._start import Start
 from graftax.surgery._summary import Summary
 from graftax.surgery._variants import mark_variants
@@ -45,19 +50,26 @@ class Plan:
         edits: tuple[Edit, ...],
         old_tx: Any,
         strict: bool,
+        shard_over: str | None = None,
     ) -> None:
         self._tx, self._old_tx, self._new_params = tx, old_tx, new_params
         self._structure = structure_of(state)
+        self._shard_over, mesh = shard_over, destination(new_params)
         old_params = plain_params(old_params, new_params)
         old_model, new_model = Model(old_params), Model(new_params)
         problems = Problems()
-        lineage = Lineage(old_model, new_model, edits, problems)
+        check_sizes(new_model)
+        edits = tuple(loosened(edit, mesh) for edit in edits)
+        with automatic(mesh):
+            lineage = Lineage(old_model, new_model, edits, problems)
 
-        self._start = Start(tx, new_params)
+        self._start = Start(tx, new_params, shapes_only=mesh is not None)
         new = dissect(self._start.state, new_model)
         raw = not has_types(state) and has_types(self._start.state)
         same = None if old_tx is None else bool(old_tx == tx)
-        before = Start(old_tx, old_params, "old_tx") if same is False or (raw and same) else None
+        before = None
+        if same is False or (raw and same):
+            before = Start(old_tx, old_params, "old_tx", shapes_only=True)
         if raw and before:
             numbered = numbered_like(state, before.state, "old_tx for old_params")
             old = Anatomy(numbered, jax.tree.leaves(state), old_model)
@@ -73,7 +85,15 @@ class Plan:
         if strict:
             problems.raise_any()
         self._summary = Summary(self._matching, dropped, problems, by_fields, same is None)
+        if mesh is not None:
+            self._shardings(mesh, jax.tree.leaves(state), new_model)
         old.forget_values()
+
+    def _shardings(self, mesh: AnyMesh, leaves: list[Any], model: Model) -> list[NamedSharding]:
+        new = copy.copy(self._matching.new)
+        new.model = model
+        shard_over = self._shard_over or split_axis(self._matching.old, leaves, model, mesh)
+        return follow_params(new, mesh, shard_over)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -109,6 +129,12 @@ class Plan:
             new_params = self._new_params
         elif Model(new_params).shapes != self._matching.new.model.shapes:
             raise SurgeryError("new_params has other shapes than the plan is for. Plan again.")
+        if (mesh := destination(new_params)) is not None:
+            shardings = self._shardings(mesh, leaves, Model(new_params))
+            txs = self._tx, self._old_tx
+            return build_on(mesh, shardings, self._matching, leaves, txs, new_params)
+        need_mesh(self._shard_over)
+        leaves = off_the_mesh(leaves, new_params)
         return Build(self._matching, leaves, self._tx, self._old_tx).run(self._start, new_params)
 
     def __repr__(self) -> str:
@@ -126,6 +152,7 @@ def plan_migration(
     *edits: Edit,
     old_tx: GradientTransformation | None = None,
     strict: bool = True,
+    shard_over: str | None = None,
 ) -> Plan:
     """Work out what `migrate` would do, from shapes alone. It takes the same arguments.
 
@@ -135,7 +162,7 @@ def plan_migration(
         >>> plan.kept, plan.fresh
         (('0/trace/body',), ('0/trace/head',))
     """
-    return Plan(tx, state, old_params, new_params, edits, old_tx, strict)
+    return Plan(tx, state, old_params, new_params, edits, old_tx, strict, shard_over)
 
 
 def migrate(
@@ -146,10 +173,12 @@ def migrate(
     *edits: Edit,
     old_tx: GradientTransformation | None = None,
     strict: bool = True,
+    shard_over: str | None = None,
 ) -> OptState:
     """Carry an optimizer's state over to a changed model, a changed optimizer, or both.
 
-    What is unchanged is the same array, and what is new starts as `tx.init` would start it.
+    What is unchanged is the same array, and what is new starts as `tx.init` would start it. If
+    `new_params` are on a mesh, the result has the shardings of `state_shardings`.
 
     Args:
         tx: The optimizer that goes on.
@@ -161,9 +190,11 @@ def migrate(
             `tx`, injected hyperparameters come from `tx`. Without it, they stay as they are
             unless the state's structure shows that the optimizer changed.
         strict: False drops state that has no place in the result, and does not raise.
+        shard_over: As in `state_shardings`. By default, the axis that `state` is split over.
 
     Raises:
-        SurgeryError: Learned state would be lost, or an edit does not fit.
+        SurgeryError: Learned state would be lost, an edit does not fit, or the mesh does not
+            divide a parameter.
 
     Example:
         >>> tx, old, new = gx.sgd(0.1, momentum=0.9), {"w": jnp.ones(2)}, {"w": jnp.ones(3)}
@@ -171,4 +202,4 @@ def migrate(
         >>> gx.migrate(tx, state, old, new, gx.surgery.Resize("w"))[0].trace
         {'w': Array([1., 1., 0.], dtype=float32)}
     """
-    return Plan(tx, state, old_params, new_params, edits, old_tx, strict).apply(state)
+    return Plan(tx, state, old_params, new_params, edits, old_tx, strict, shard_over).apply(state)
