@@ -124,15 +124,18 @@ def test_only_small_floating_leaves_with_a_twin_are_stacked():
     ]
 
 
-def test_explicitly_sharded_leaves_are_not_stacked():
-    mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Explicit,))
+def test_the_layout_does_not_depend_on_shardings():
+    tx, mesh = gx.packed(ADAM), jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Explicit,))
+    specs = {"l0/w": ("x", None), "l1/w": (None, "x")} | {f"l{i}/b": ("x",) for i in range(3)}
     with jax.set_mesh(mesh):
-        params = {
-            name: [jnp.ones(size, out_sharding=jax.P(*spec))] * 2
-            for name, size, spec in [("split", 4, ["x"]), ("whole", 2, [])]
-        }
-        _, state = train(gx.packed(gx.trace(0.5)), params)
-    assert [stack.shape for stack in state.stacks.values()] == [(2, 2)]
+        params = jax.device_put(model(), jax.P())
+        split = {k: jax.device_put(gx.tree.at(params, k), jax.P(*s)) for k, s in specs.items()}
+        params = gx.tree.replace(params, split)
+        first = tx.init(params)
+        updates, state = train(tx, params, first)
+    assert_close((updates, state), train(tx, model()), 1e-5)
+    assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, first)
+    assert jax.tree.map(jax.typeof, updates) == jax.tree.map(jax.typeof, params)
 
 
 def test_a_leaf_without_a_gradient_keeps_its_row():

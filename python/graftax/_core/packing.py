@@ -15,7 +15,7 @@ from graftax._core.components import components
 from graftax._core.numerics import is_inexact
 from graftax._core.slots import Global, Inner, Slot, declare
 from graftax._core.types import OptState, Params, PyTree
-from graftax._core.views import cut_out, is_stackable, stacked, views_of
+from graftax._core.views import cut_out, is_stackable, split_as, split_of, stacked, views_of
 from graftax._native import owners
 
 # In elements. Above this, copying a leaf into a stack costs more than the calls that it saves.
@@ -39,20 +39,24 @@ class PackedState(NamedTuple):
     places: dict[str, dict[str, None]]
 
 
-def small_groups(leaves: Sequence[Any]) -> list[list[int]]:
-    """The positions of the small floating leaves that share their shape and dtype."""
+def small_groups(leaves: Sequence[Any], *, by_sharding: bool = False) -> list[list[int]]:
+    """The positions of the small floating leaves that share their shape and dtype.
+
+    The stored layout ignores shardings, so that a checkpoint opens on any mesh.
+    """
     groups: dict[Hashable, list[int]] = collections.defaultdict(list)
     for i, leaf in enumerate(leaves):
         stackable = is_stackable(leaf) and is_inexact(leaf.dtype)
         if stackable and 0 < math.prod(leaf.shape) <= LARGEST_PACKED:
-            groups[leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)].append(i)
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            groups[leaf.shape, dtype, by_sharding and split_of(leaf)].append(i)
     return [group for group in groups.values() if len(group) > 1]
 
 
 def as_views(tree: PyTree) -> PyTree:
     """`tree`, with its small leaves stacked and viewed."""
     leaves, structure = jax.tree.flatten(tree)
-    for group in small_groups(leaves):
+    for group in small_groups(leaves, by_sharding=True):
         for i, view in zip(group, views_of(stacked([leaves[i] for i in group])), strict=True):
             leaves[i] = view
     return jax.tree.unflatten(structure, leaves)
@@ -76,7 +80,7 @@ def pack(state: OptState, params: Params) -> PackedState:
     paths = leaf_paths(numbered)
     named = {_name(paths, numbers): numbers for numbers in groups.values() if len(numbers) > 1}
     places = {name: {" ".join(map(str, named[name])): None} for name in sorted(named)}
-    return _stack(leaves, structure, places)
+    return _stack(leaves, structure, places, {})
 
 
 def unpack(state: PackedState, rows_of: Callable[[Any], Sequence[Any]] = views_of) -> OptState:
@@ -100,14 +104,20 @@ def unpack(state: PackedState, rows_of: Callable[[Any], Sequence[Any]] = views_o
 def repack(inner_state: OptState, like: PackedState) -> PackedState:
     """Undo `unpack`, for a later inner state."""
     structure = _flatten(like.inner_state)[1]
-    return _stack(structure.flatten_up_to(inner_state), structure, like.places)
+    return _stack(structure.flatten_up_to(inner_state), structure, like.places, like.stacks)
 
 
-def _stack(leaves: list[Any], structure: Any, places: dict[str, dict[str, None]]) -> PackedState:
+def _stack(
+    leaves: list[Any], structure: Any, places: dict[str, dict[str, None]], before: dict[str, Array]
+) -> PackedState:
     stacks = {}
     for name, place in places.items():
         numbers = _numbers(place)
-        stacks[name] = stacked([leaves[number] for number in numbers])
+        rows = [leaves[number] for number in numbers]
+        if len(set(map(split_of, rows))) > 1:
+            rows = [split_as(row, (None,) * row.ndim) for row in rows]
+        stack = stacked(rows)
+        stacks[name] = split_as(stack, split_of(before.get(name, stack)))
         for number in numbers:
             leaves[number] = None
     return PackedState(cut_out(structure.unflatten(leaves)), stacks, places)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
 from graftax._core.types import PyTree
 
@@ -23,11 +24,12 @@ may_be_viewed = _VIEWING.get
 class View:
     """`stack[index]`, not yet cut out. It tells its shape and dtype, and refuses its values."""
 
-    __slots__ = ("dtype", "index", "shape", "stack")
+    __slots__ = ("dtype", "index", "shape", "split", "stack")
 
     def __init__(self, stack: Array, index: int) -> None:
         self.stack, self.index = stack, index
         self.shape, self.dtype = stack.shape[1:], stack.dtype
+        self.split = split_of(stack)[1:]
 
     @property
     def ndim(self) -> int:
@@ -65,8 +67,22 @@ def viewing() -> Iterator[None]:
         _VIEWING.reset(token)
 
 
+def split_of(leaf: Any) -> tuple[Any, ...]:
+    """The Explicit mesh axes, or None, that split each axis of an array or a view."""
+    return leaf.split if type(leaf) is View else tuple(jax.typeof(leaf).sharding.spec)
+
+
+def split_as(leaf: Any, split: tuple[Any, ...]) -> Any:
+    """An array or a view, resharded to `split` if it is not so yet."""
+    if split_of(leaf) == split:
+        return leaf
+    leaf = leaf.stack[leaf.index] if type(leaf) is View else leaf
+    return jax.reshard(leaf, jax.typeof(leaf).sharding.update(spec=PartitionSpec(*split)))
+
+
 def views_of(stack: Array) -> list[View]:
     """A view of each row."""
+    stack = split_as(stack, (None, *split_of(stack)[1:]))
     return [View(stack, index) for index in range(len(stack))]
 
 
@@ -115,7 +131,8 @@ def map_stacks(
     for index, row in rows.items():
         leaves, structure = jax.tree.flatten(row)
         if any(type(leaf) is View for leaf in leaves) and all(map(is_stackable, leaves)):
-            groups[structure, *((x.shape, x.dtype) for x in leaves)].append((index, leaves))
+            types = ((x.shape, x.dtype, split_of(x)) for x in leaves)
+            groups[structure, *types].append((index, leaves))
         else:
             rest[index] = row
     done = []
@@ -128,7 +145,7 @@ def map_stacks(
 
 
 def is_stackable(leaf: Any) -> bool:
-    """False for PRNG keys, weakly typed and explicitly sharded arrays, and all but arrays.
+    """False for PRNG keys, weakly typed arrays, and all but arrays.
 
     Some generators draw other numbers under `vmap`, and a stack has one type for all its rows.
     """
@@ -137,7 +154,7 @@ def is_stackable(leaf: Any) -> bool:
     if not isinstance(getattr(leaf, "dtype", None), np.dtype):
         return False
     kind = jax.typeof(leaf)
-    return not (kind.weak_type or any(kind.sharding.spec) or kind.dtype == jax.dtypes.float0)
+    return not (kind.weak_type or kind.dtype == jax.dtypes.float0)
 
 
 @functools.partial(jax.jit, static_argnums=0)
