@@ -117,6 +117,22 @@ def test_a_second_moment_alone_overshoots_too():
         gx.migrate(tx, state, PARAMS, PARAMS | make({"new": (2,)}))
 
 
+def test_muon_s_coefficients_come_from_tx():
+    tx = gx.contrib.muon(0.1, ns_coeffs=(2.0, -1.5, 0.5))
+    _, _, new = switch(gx.contrib.muon(0.1), tx)
+    assert_equal(gx.tree.get(new, "ns_coeffs"), jnp.array([2.0, -1.5, 0.5]))
+    same = gx.migrate(tx, new, PARAMS, PARAMS)
+    assert gx.tree.get(same, "ns_coeffs") is gx.tree.get(new, "ns_coeffs")
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((4, 4), (1, 0)), ((2, 3, 4), ((0, 1), 2))])
+def test_galore_refuses_to_guess_which_axes_it_projected(shape, axes):
+    numbers = gx.contrib.GaLoreDimensionNumbers(*axes)
+    tx, params = gx.contrib.galore(0.1, 2, weight_dimension_numbers=numbers), make({"w": shape})
+    with pytest.raises(SurgeryError, match="cannot be converted: 'w'"):
+        gx.migrate(tx, tx.init(params), params, params, Take("w", list(range(shape[0]))[::-1]))
+
+
 def test_a_wider_dtype_is_a_conversion():
     narrow, wide = gx.adam(0.1, mu_dtype=jnp.bfloat16), gx.adam(0.1)
     params, state, new = switch(narrow, wide)

@@ -44,6 +44,7 @@ class Unit:
         keys: Where it is.
         route: The way there through the combinators.
         fields: What each field is.
+        init_only: The arguments that only its `init` reads.
         slots: For each slot, the cells of each parameter that it covers.
         others: For each other field, its arrays. A slot's arrays that belong to no parameter
             are here too.
@@ -53,6 +54,7 @@ class Unit:
     keys: Keys
     route: Route
     fields: Mapping[str, Field]
+    init_only: frozenset[str] = frozenset()
     slots: dict[str, dict[int, Cells]] = dataclasses.field(default_factory=dict)
     others: dict[str, Cells] = dataclasses.field(default_factory=dict)
 
@@ -152,9 +154,9 @@ class Anatomy:
         shapes = SlotShapes(full, own, siblings, part)
         if unit.slot(field).fits(shapes):
             return unit.slot(field).axes(shapes)
-        if len(own) == len(full):
-            return tuple(i if n == full[i] else None for i, n in enumerate(own))
-        if any(n in full and (full.count(n) > 1 or own.count(n) > 1) for n in own):
+        runs = itertools.combinations(range(len(full) + 1), 2)
+        merged = {math.prod(full[i:j]) for i, j in runs} - set(full)
+        if any(n in merged or (n in full and full.count(n) + own.count(n) > 2) for n in own):
             return f"its shape {own} does not tell which axes of {full} it follows"
         return tuple(full.index(n) if n in full else None for n in own)
 
@@ -193,7 +195,7 @@ class Anatomy:
         if declared is declaration(PackedState):
             self._dissect_packed(node, (*keys, "inner_state"), route)
             return
-        unit = Unit(declared.name, keys, route, declared.fields)
+        unit = Unit(declared.name, keys, route, declared.fields, declared.init_only)
         self.units.append(unit)
         for field, kind in declared.fields.items():
             value = node.get(field) if type(node) is dict else getattr(node, field)
@@ -238,7 +240,16 @@ class Anatomy:
             return None
         # In a tuple of parameters, position 0 could as well be the first link of a chain.
         deeper = any(owner and owner[1] for owner in found)
-        return None if deeper and keys[0][0].isdecimal() else Slot()
+        if deeper and keys[0][0].isdecimal():
+            return None
+
+        # A link of a named chain may be called like a parameter.
+        def is_state(x: Any) -> bool:
+            declared = declaration(type(x)) or self._recognise(x)
+            return bool(declared and declared.fields)
+
+        holds_states = deeper and any(map(is_state, jax.tree.leaves(node, is_leaf=is_state)))
+        return None if holds_states else Slot()
 
     def _holds_all(self, own: Shape) -> bool:
         return len(own) == 1 and own[0] == sum(map(math.prod, self.model.shapes)) > 0

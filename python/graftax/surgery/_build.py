@@ -71,6 +71,12 @@ class Build:
             self._warn_of_overshoot(unit)
         return structure_of(new.numbered).unflatten(self._arrays[: len(new.leaves)])
 
+    def warn(self, arrays: list[Any]) -> None:
+        """Warn of overshoot in `arrays`, which `run` could not judge while they were traced."""
+        self._arrays = arrays
+        for unit in self._matching.partly_new:
+            self._warn_of_overshoot(unit)
+
     def old(self, number: int) -> Array:
         """An array of the old state."""
         return _read(self._matching.old, self._leaves, number)

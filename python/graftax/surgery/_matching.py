@@ -8,7 +8,7 @@ from graftax.surgery._origins import Old, Origin
 from graftax.surgery._pairing import Pairing
 from graftax.surgery._placement import is_key
 from graftax.surgery._slots import SlotMatcher
-from graftax.surgery._sources import Derived, Source, Step
+from graftax.surgery._sources import Argument, Derived, Source, Step
 
 
 class Matching:
@@ -58,6 +58,8 @@ class Matching:
         for source in self.sources:
             if isinstance(source, Derived):
                 used.update(*(piece.sources for piece in source.pieces))
+            elif isinstance(source, Argument):
+                used.add(source.old)
         return used
 
     def _alike(self) -> bool:
@@ -102,8 +104,15 @@ class Matching:
                 keys = cells if self.kept_hyperparams else self._scheduled(unit, cells)
                 self._hand_over({key: cells[key] for key in keys}, theirs)
             elif isinstance(kind, Slot):
-                if self._params_unchanged():
-                    self._hand_over(cells, theirs)
+                # A scalar, such as an average of a measurement, has nothing to follow.
+                unchanged = self._params_unchanged()
+                self._hand_over(
+                    {key: n for key, n in cells.items() if unchanged or not self.new.shapes[n]},
+                    theirs,
+                )
+            elif field in unit.init_only:
+                for key in cells.keys() & theirs.keys():
+                    self.sources[cells[key]] = Argument(theirs[key])
             elif isinstance(kind, Global) and not (all_new and kind.learned):
                 self._hand_over(cells, theirs)
 

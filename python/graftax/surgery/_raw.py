@@ -80,7 +80,7 @@ def recogniser(known: Sequence[Declaration]) -> Callable[[Any], Declaration | No
     def recognise(node: Any) -> Declaration | None:
         if type(node) is not dict or not node:
             return None
-        # Fields without arrays are not saved. A counter always has one.
+        # Fields without arrays are not saved. A counter always has one, and vouches for the rest.
         fitting = [
             declared
             for declared in known
@@ -90,10 +90,15 @@ def recogniser(known: Sequence[Declaration]) -> Callable[[Any], Declaration | No
                 for name, kind in declared.fields.items()
                 if isinstance(kind, Count)
             )
+            and (_has_counter(declared) or not _lacks_arrays(node, declared))
         ]
         return min(fitting, key=lambda declared: _lacks_arrays(node, declared), default=None)
 
     return recognise
+
+
+def _has_counter(declared: Declaration) -> bool:
+    return any(isinstance(kind, Count) for kind in declared.fields.values())
 
 
 def _lacks_arrays(node: Any, declared: Declaration) -> bool:

@@ -48,14 +48,6 @@ def off_the_mesh(leaves: list[Any], params: Params) -> list[Any]:
     return [placed(x, home) for x in leaves] if home and len(home.device_set) == 1 else leaves
 
 
-class _Built(Build):
-    def warn(self, arrays: list[Any]) -> None:
-        """Warn of overshoot, which `run` cannot judge while the counts are traced."""
-        self._arrays = arrays
-        for unit in self._matching.partly_new:
-            self._warn_of_overshoot(unit)
-
-
 def build_on(
     mesh: AnyMesh,
     shardings: Sequence[NamedSharding],
@@ -98,7 +90,7 @@ def build_on(
     results.update({n: _put(arrays[source], shardings[n]) for n, source in kept.items()})
     ordered = [results[number] for number in range(len(shardings))]
     with entered(mesh):
-        _Built(matching, leaves, *txs).warn(ordered)
+        Build(matching, leaves, *txs).warn(ordered)
     return structure_of(new.numbered).unflatten(ordered)
 
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -142,5 +143,19 @@ class Newborn(NamedTuple):
         return jnp.zeros(self.shape, dtype) + values.count(self.unit).astype(dtype)
 
 
+@dataclasses.dataclass(frozen=True)
+class Argument:
+    """A factory's argument that `init` stores. It is `tx`'s, in the old array if that is equal."""
+
+    old: int
+    needs_fresh = True
+
+    def compute(self, values: Values, number: int, dtype: Any) -> Array:
+        """The new array."""
+        old, fresh = values.old(self.old), values.fresh(number)
+        equal = jnp.array_equal(old.astype(dtype), fresh)
+        return fresh if isinstance(equal, jax.core.Tracer) or not equal else old
+
+
 # The number of an old array that is kept, None for what `init` gives, or a computation.
-Source: TypeAlias = int | Step | Derived | Newborn | None
+Source: TypeAlias = int | Step | Argument | Derived | Newborn | None

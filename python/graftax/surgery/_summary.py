@@ -11,7 +11,7 @@ from graftax.surgery._losses import gathered
 from graftax.surgery._matching import Matching
 from graftax.surgery._problems import Problems
 from graftax.surgery._report import Report, grouped, show_bytes
-from graftax.surgery._sources import ZEROS, Derived, Step
+from graftax.surgery._sources import ZEROS, Argument, Derived, Step
 
 _ACTIONS = ("kept", "moved", "resized", "converted", "fresh", "dropped")
 _GROUPS_SHOWN = 8
@@ -82,6 +82,8 @@ class Summary:
         old, new, source = self._matching.old, self._matching.new, self._matching.sources[number]
         if isinstance(source, Step):
             return "converted", "goes on from the old step"
+        if isinstance(source, Argument):
+            return "kept", "unless tx has another value"
         if isinstance(source, Derived):
             firsts = sorted(source.pieces[0].sources - {ZEROS})
             if not firsts:
