@@ -19,7 +19,7 @@ from sklearn.datasets import load_sample_image
 
 import graftax as gx
 
-tx = gx.adam(0.02, eps=1e-15, track_age=True)
+tx = gx.adam(0.02, b2=0.99, eps=1e-15, track_age=True)
 
 
 def load_image(size):
@@ -65,8 +65,8 @@ def train(params, state, image, steps):
     return jax.lax.scan(step, (params, state), length=steps)
 
 
-@functools.partial(jax.jit, static_argnames=("count", "keep_moments"))
-def clone_and_prune(params, state, count, keep_moments=True):
+@functools.partial(jax.jit, static_argnames=("count", "moments"))
+def clone_and_prune(params, state, count, moments="inherited"):
     """Replace the `count` faintest Gaussians by clones of the `count` that are pulled hardest."""
     energy = (params["color"] ** 2).sum(1) * jnp.exp(params["log_scale"].sum(1))
     kept = jnp.argsort(energy)[count:]
@@ -76,14 +76,19 @@ def clone_and_prune(params, state, count, keep_moments=True):
     rows = jnp.concatenate([kept, kept[:count]])
     new = jax.tree.map(lambda p: p[rows], params)
 
-    # A parent and its clone share the colour, and move apart along their first axis.
+    # A parent and its clone each cover half of its longer axis.
     side = jnp.zeros((len(rows), 1)).at[:count].set(1).at[len(kept) :].set(-1)
-    axis = jnp.stack([jnp.cos(new["angle"]), jnp.sin(new["angle"])], 1)
-    new["center"] += side * axis * jnp.exp(new["log_scale"][:, :1]) / 4
-    new["color"] /= 1 + jnp.abs(side)
+    longer = new["log_scale"].argmax(1)
+    angle = new["angle"] + longer * jnp.pi / 2
+    length = jnp.exp(new["log_scale"].max(1, keepdims=True))
+    new["center"] += side * 0.6 * length * jnp.stack([jnp.cos(angle), jnp.sin(angle)], 1)
+    new["log_scale"] += jnp.abs(side) * jax.nn.one_hot(longer, 2) * np.log(0.7)
+    new["color"] *= 0.7 ** jnp.abs(side)
 
-    if not keep_moments:
+    if moments == "discarded":
         return new, tx.init(new)
+    if moments == "fresh":
+        rows = jnp.where(side[:, 0] == 0, rows, -1)
     return new, gx.migrate(tx, state, params, new, gx.surgery.Take("*", rows))
 
 
@@ -134,8 +139,9 @@ def main(argv=None):
     fitted, curves = {}, {}
     for name, edit in {
         "no cloning": lambda params, state: (params, state),
-        "fresh optimizer": functools.partial(replace, keep_moments=False),
+        "fresh optimizer": functools.partial(replace, moments="discarded"),
         "Take": replace,
+        "Take, fresh rows": functools.partial(replace, moments="fresh"),
     }.items():
         fitted[name], curves[name] = fit(params, image, args, edit)
         print(f"{name}: {curves[name][-1]:.2f} dB", flush=True)
