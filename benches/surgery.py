@@ -68,7 +68,9 @@ def adding_one_parameter():
     yield Row("New buffers over the new parameter's slots", new / slots, detail=detail, at_most=1)
 
     large = job(gx, *(layers(100_000) for _ in range(3)))
-    slow, fast = interleave(waiting(gx.migrate, large), waiting(gx.migrate, ours), rounds=3)
+    # One long round; what it needs was compiled above.
+    contenders = waiting(gx.migrate, large), waiting(gx.migrate, ours)
+    slow, fast = interleave(*contenders, rounds=1, warm_up=False)
     yield Row(
         "`migrate`'s time per parameter, 100,000 over 10,000",
         median_ratio(slow, fast) / 10,
