@@ -56,11 +56,12 @@ def slots(state):
 )
 def test_no_learned_state_is_lost_and_the_result_fits(case, lib):
     subject = case.subject(lib)
-    tx = subject.tx
+    # These trees have leaves to stack as they are, and the edits would not reach their twins.
+    tx, prepare = subject.tx, dict if case.call.name == "packed" else subject.prepare
     # These take matrices only, or send other ranks to another optimizer.
     matrices_only = "muon" in str(case) or "DimensionNumbers" in repr(case.call)
     for before, after, edits in CHANGES[:1] if matrices_only else CHANGES:
-        old, new = subject.prepare(make(before)), subject.prepare(make(after, seed=1))
+        old, new = prepare(make(before)), prepare(make(after, seed=1))
         state = marked(tx.init(old))
         if any(slot.history and slot.learned for slot in slots(state)):
             with pytest.raises(SurgeryError, match=r"history .* Reset\('\*\*'\)"):

@@ -44,6 +44,11 @@ def dtype_of(leaf: Any) -> Any:
     return leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
 
 
+def is_weak(leaf: Any) -> bool:
+    """Whether the same has the weak type of a Python number."""
+    return bool(getattr(leaf, "weak_type", not hasattr(leaf, "dtype")))
+
+
 def nested(keys: Sequence[Keys], leaves: Sequence[Any]) -> PyTree:
     """Nested dicts that have each leaf at its keys."""
     if list(keys) == [()]:

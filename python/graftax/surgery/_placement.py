@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from graftax._core.numerics import cast_like
 from graftax._core.resharding import same_spec
+from graftax.surgery._model import dtype_of, is_weak
 
 
 def is_key(dtype: Any) -> bool:
@@ -53,6 +54,8 @@ def placed(array: Any, sharding: Sharding | None) -> Array:
 
 def typed_like(array: Array, like: Any) -> Array:
     """`array` with the dtype and weak type of `like`. Integers become a PRNG key if `like` is."""
+    if array.dtype == dtype_of(like) and is_weak(array) == is_weak(like):
+        return array
     want = jax.typeof(like)
     if is_key(want.dtype) and not is_key(array.dtype):
         kinds: list[Any] = []
