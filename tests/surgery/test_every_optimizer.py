@@ -9,7 +9,7 @@ import graftax as gx
 from graftax._core.components import components
 from graftax._core.slots import Slot
 from graftax.surgery import Copy, Drop, Rename, Reset, Resize, Stack, SurgeryError, Take, Unstack
-from support.catalog import cases
+from support.catalog import cases, resolve
 from support.training import make
 
 pytestmark = pytest.mark.filterwarnings("ignore::graftax.surgery.MigrationWarning")
@@ -56,8 +56,9 @@ def slots(state):
 )
 def test_no_learned_state_is_lost_and_the_result_fits(case, lib):
     subject = case.subject(lib)
+    packed = case.call.name == "packed"
     # These trees have leaves to stack as they are, and the edits would not reach their twins.
-    tx, prepare = subject.tx, dict if case.call.name == "packed" else subject.prepare
+    tx, prepare = subject.tx, dict if packed else subject.prepare
     # These take matrices only, or send other ranks to another optimizer.
     matrices_only = "muon" in str(case) or "DimensionNumbers" in repr(case.call)
     for before, after, edits in CHANGES[:1] if matrices_only else CHANGES:
@@ -71,11 +72,14 @@ def test_no_learned_state_is_lost_and_the_result_fits(case, lib):
         gx.check_state(tx, result, new)
         if before is not OLD or any(slot.history for slot in slots(state)):
             continue
-        had, has, fresh = (gx.to_flat(s) for s in (state, result, tx.init(new)))
+        states = [(state, old), (result, new), (tx.init(new), new)]
+        if packed:
+            states = [(gx.migrate(resolve(gx, case.call.args[0]), s, p, p), p) for s, p in states]
+        had, has, fresh = (gx.to_flat(s) for s, _ in states)
         for path, array in has.items():
             keys = path.split("/")
             if "same" in keys:
-                assert array is had[path]
+                assert np.array_equal(array, had[path]) if packed else array is had[path]
             elif "b" in keys or "twin" in keys:
                 source = "/".join("a" if key in ("b", "twin") else key for key in keys)
                 np.testing.assert_array_equal(array, had[source], path)
