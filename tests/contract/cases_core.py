@@ -35,7 +35,7 @@ CASES = [
     Case(call("noisy_sgd", 0.1, key=jax.random.key(1))),
     Case(call("lars", 1.0, weight_decay=0.1, trust_ratio_mask=matrices, trust_coefficient=0.05)),
     Case(call("adam", 0.1)),
-    Case(call("adamw", SCHEDULE, mu_dtype=jnp.float32, weight_decay=0.1, mask=matrices)),
+    Case(call("adamw", SCHEDULE, mu_dtype=float, weight_decay=0.1, mask=matrices)),
     Case(call("nadam", 0.1)),
     Case(call("nadam", 0.1, track_age=True), "aged", own=True),
     Case(call("nadamw", 0.1)),
@@ -43,6 +43,7 @@ CASES = [
     Case(call("rmsprop", 0.01, centered=True, momentum=0.5, bias_correction=True, eps=0.1), "all"),
     Case(call("adafactor")),
     Case(
-        call("adafactor", SCHEDULE, 2, momentum=0.9, weight_decay_rate=0.01, decay_offset=-3), "all"
+        call("adafactor", SCHEDULE, 2, 0.8, -3, True, 1.0, 0.9, float, weight_decay_rate=0.01),
+        "all",
     ),
 ]

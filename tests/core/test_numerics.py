@@ -123,3 +123,15 @@ def test_equal_optimizers_share_one_trace_as_static_arguments():
     for tx in gx.adam(1e-3), gx.adam(1e-3), gx.adam(learning_rate=1e-3, b1=0.9), gx.adam(2e-3):
         start(tx)
     assert traces == [gx.adam(1e-3), gx.adam(2e-3)]
+
+
+def test_a_float32_slot_of_float64_parameters_is_rounded_once():
+    tx, want = gx.ema(0.9, debias=False, accumulator_dtype=jnp.float32), np.zeros(5, np.float32)
+    with jax.enable_x64():
+        state = tx.init(jnp.zeros(5))
+        for g in np.random.default_rng(0).normal(size=(20, 5)):
+            update, state = tx.update(jnp.asarray(g), state)
+            exact = 0.9 * want.astype(np.float64) + (1 - 0.9) * g
+            want = exact.astype(np.float32)
+            np.testing.assert_allclose(update, exact, rtol=1e-12)
+    np.testing.assert_array_equal(state.ema, want)

@@ -69,6 +69,8 @@ def test_result_dtypes_agree(case, x64):
 
 
 def test_values_agree_in_float64():
+    # JAX 0.10 reuses part of a trace of optax's ctc_loss that was made with x64 off.
+    jax.clear_caches()
     with jax.enable_x64():
         cases = {case.name: case for case in CASES}
         ours, theirs = (

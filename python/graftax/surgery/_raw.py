@@ -81,6 +81,7 @@ def recogniser(known: Sequence[Declaration]) -> Callable[[Any], Declaration | No
         if type(node) is not dict or not node:
             return None
         # Fields without arrays are not saved. A counter always has one, and vouches for the rest.
+        # So do field names that only one class has.
         fitting = [
             declared
             for declared in known
@@ -90,8 +91,9 @@ def recogniser(known: Sequence[Declaration]) -> Callable[[Any], Declaration | No
                 for name, kind in declared.fields.items()
                 if isinstance(kind, Count)
             )
-            and (_has_counter(declared) or not _lacks_arrays(node, declared))
         ]
+        if len(fitting) > 1:
+            fitting = [d for d in fitting if _has_counter(d) or not _lacks_arrays(node, d)]
         return min(fitting, key=lambda declared: _lacks_arrays(node, declared), default=None)
 
     return recognise
