@@ -100,3 +100,10 @@ def test_a_gaussian_s_moments_follow_it_when_rows_are_cloned_and_pruned_under_ji
             if moments == "fresh":
                 expected = expected.at[np.array([0, 1, 4, 5])].set(0)
             np.testing.assert_array_equal(gx.tree.get(new_state, field)[name], expected)
+
+
+def test_the_sweep_trains_ten_different_settings_and_adam(tmp_path):
+    curves = example("sweep_digits").main([str(tmp_path), "--steps=200"])
+    assert len({float(losses[-1]) for losses, _ in curves.values()}) == 11
+    assert max(accuracies[-1] for _, accuracies in curves.values()) > 0.95
+    assert (tmp_path / "sweep_digits.png").read_bytes().startswith(b"\x89PNG")

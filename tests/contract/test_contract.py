@@ -39,8 +39,8 @@ def _without_deprecations_in_optax():
 
 
 def exported_factories():
-    for prefix, module in [("", gx), ("contrib.", getattr(gx, "contrib", None))]:
-        for name in getattr(module, "__all__", ()):
+    for prefix, module in [("", gx), ("contrib.", gx.contrib), ("opt_list.", gx.opt_list)]:
+        for name in module.__all__:
             returns = getattr(getattr(module, name), "__annotations__", {}).get("return")
             if isinstance(returns, type) and issubclass(returns, gx.GradientTransformation):
                 yield prefix + name

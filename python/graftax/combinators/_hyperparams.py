@@ -57,6 +57,8 @@ class Setting(NamedTuple):
 def settings(state: OptState, tx: Any = None, keys: Keys = (), route: Route = ()) -> list[Setting]:
     """The hyperparameters that `state` holds, and those in the recipes of `tx`."""
     made_by = recipe_of(tx)
+    while made_by and made_by.built_as and getattr(made_by.factory, "reports_its_links", False):
+        made_by = made_by.built_as
     if made_by is None or made_by.factory is injected:
         return [
             Setting(name, value, found.keys, found.route, found.state, field)

@@ -23,6 +23,7 @@ from graftax.surgery._sources import Derived, Newborn
 from graftax.surgery._start import Start
 
 _USUAL_DECAYS = {"b1": 0.9, "b2": 0.999, "decay": 0.9}
+_OTHER_NAMES = {"b1": "beta1", "b2": "beta2"}
 _TOLERATED_OVERSHOOT = 1.5
 
 
@@ -116,7 +117,8 @@ class Build:
 
     def _decay(self, unit: Unit, name: str) -> Any:
         found = self._new_settings if unit in self._matching.new.units else self._old_settings
-        above = [s for s in found if s.name == name and unit.keys[: len(s.keys)] == s.keys]
+        names = name, _OTHER_NAMES.get(name)
+        above = [s for s in found if s.name in names and unit.keys[: len(s.keys)] == s.keys]
         return above[-1].last_used() if above else None
 
     @functools.cached_property
@@ -132,7 +134,7 @@ class Build:
 
     def _warn_of_overshoot(self, unit: Unit) -> None:
         slots = [unit.slot(field) for field in unit.slots]
-        squares = next((slot.debiased_by for slot in slots if slot.mean_of), None)
+        squares = next((s.debiased_by for s in slots if s.debiased_by and not s.signed), None)
         if squares is None or any(slot.births for slot in slots):
             return
         # Only Adam's kind has a first moment to damp the first steps.

@@ -24,5 +24,8 @@ def mark_variants(
         for unit in anatomy.units:
             if unit.keys in variants:
                 unit.name += f" ({variants[unit.keys]})"
-                plain = {f: dataclasses.replace(unit.slot(f), mean_of=None) for f in unit.slots}
+                plain = {
+                    field: dataclasses.replace(unit.slot(field), mean_of=None, debiased_by=None)
+                    for field in unit.slots
+                }
                 unit.fields = {**unit.fields, **plain}

@@ -1,0 +1,100 @@
+"""The list's variant of Adam's rescaling."""
+
+import functools
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from graftax._core.age import by_age
+from graftax._core.arguments import Decay, Dtype, NonNegative, Real, Rule
+from graftax._core.fill import average
+from graftax._core.leafwise import leafwise
+from graftax._core.numerics import abs_sq, divide, sqrt, widen
+from graftax._core.recipe import recipe
+from graftax._core.stateful import from_kernel
+from graftax._core.types import GradientTransformation
+from graftax.transforms._adam import AgedScaleByAdamState, ScaleByAdamState
+
+# A flag that may be traced, as one column of the list is.
+Switch: TypeAlias = Annotated[ArrayLike, Rule("True or False", lambda x: (x == 0) | (x == 1))]
+
+
+def _weight(rest: Array, age: Array) -> Array:
+    """`1 - (1 - rest)**age`, without the cancellation."""
+    fades = rest < 1
+    log = jnp.log1p(-jnp.where(fades, rest, 0))
+    return jnp.where(fades, -jnp.expm1(age.astype(rest.dtype) * log), 1)
+
+
+@leafwise("update, mu, nu")
+def _nadamw(
+    g: Array,
+    p: Array,
+    mu: Array,
+    nu: Array,
+    born: Sequence[Array] | None,
+    *,
+    count: Array,
+    rest1: Array,
+    rest2: Array,
+    eps: Array,
+    nesterov: Array,
+    weight_decay: Array,
+) -> tuple[Array, Array, Array]:
+    mu, nu = mu + rest1 * (g - mu), nu + rest2 * (abs_sq(g) - nu)
+    ahead = mu + nesterov * rest1 * (g - mu)
+    first, second = (by_age(functools.partial(_weight, r), count, born) for r in (rest1, rest2))
+    return (divide(ahead, sqrt(nu) + eps) + weight_decay * p) * (jnp.sqrt(second) / first), mu, nu
+
+
+def from_rests(
+    rest1: Any,
+    rest2: Any,
+    eps: Any,
+    nesterov: Any,
+    weight_decay: Any,
+    mu_dtype: Any = None,
+    nu_dtype: Any = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """`scale_by_nadamw`, from `1 - b1` and `1 - b2`. In float32, these have more digits."""
+    options = {"rest1": rest1, "rest2": rest2, "eps": eps, "weight_decay": weight_decay}
+    return from_kernel(
+        _nadamw,
+        AgedScaleByAdamState if track_age else ScaleByAdamState,
+        lambda params: {
+            "mu": average(params, 1 - rest1, mu_dtype, "mu_dtype"),
+            "nu": average(params, 1 - rest2, nu_dtype, "nu_dtype"),
+        },
+        lambda count: {"count": count, "nesterov": jnp.asarray(nesterov, float), **options},
+    )
+
+
+@recipe
+def scale_by_nadamw(
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-8,
+    nesterov: Switch = False,
+    weight_decay: Real = 0.0,
+    *,
+    mu_dtype: Dtype = None,
+    nu_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """Return `(m / (sqrt(v) + eps) + weight_decay * p) * sqrt(1 - b2**t) / (1 - b1**t)`.
+
+    `m` and `v` are Adam's moments, in Adam's state. Unlike in `nadamw`, `eps` is added before the
+    bias correction, and the correction scales the weight decay too. With `nesterov`,
+    `b1 * m + (1 - b1) * g` takes the place of `m`. The other arguments are `scale_by_adam`'s.
+
+    Example:
+        >>> tx, p = gx.opt_list.scale_by_nadamw(), jnp.array([-30.0, 2.0])
+        >>> tx.update(p, tx.init(p), p)[0].round(3)
+        Array([-1.,  1.], dtype=float32)
+    """
+    rest1, rest2 = (1.0 - (b if isinstance(b, int | float) else widen(b)) for b in (b1, b2))
+    return from_rests(rest1, rest2, eps, nesterov, weight_decay, mu_dtype, nu_dtype, track_age)
