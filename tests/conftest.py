@@ -5,6 +5,8 @@ import hypothesis
 import jax
 import pytest
 
+os.environ["KERAS_BACKEND"] = "jax"
+
 # The programs here are tiny, so nearly all the time goes into compiling them.
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update(

@@ -81,4 +81,5 @@ def test_importing_graftax_imports_no_optional_package():
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
-    assert not {"optax", "flax", "equinox", "hypothesis", "orbax"} & set(loaded.stdout.split())
+    optional = {"optax", "flax", "equinox", "haiku", "hypothesis", "keras", "orbax"}
+    assert not optional & set(loaded.stdout.split())

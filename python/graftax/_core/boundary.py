@@ -15,6 +15,7 @@ from graftax._core.link import Link
 from graftax._core.numerics import is_inert, is_trainable
 from graftax._core.resharding import mesh_of, update_on_mesh
 from graftax._core.types import OptState, Params, PyTree, Updates
+from graftax._core.variables import bare, needs_bare_arrays, wrapped_like
 
 _FLOAT16 = np.dtype(np.float16)
 
@@ -33,6 +34,10 @@ def guarded_update(
     The result is checked, and not the input, because a link may take per-example gradients. One
     that returns a measurement, and no updates, is left alone.
     """
+    if needs_bare_arrays(updates, state):
+        arrays = bare((updates, state, params, extra_args))
+        result, new = guarded_update(link, *arrays, returns_updates=returns_updates)
+        return wrapped_like(result, updates), wrapped_like(new, state)
     given = Columns("updates", updates)
     try:
         weights = given.structure.flatten_up_to(_like(updates, params))

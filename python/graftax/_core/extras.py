@@ -13,6 +13,6 @@ def require(module: str, *, extra: str, needed_by: str) -> Any:
         if error.name not in (package, module):
             raise
         raise ModuleNotFoundError(
-            f"{needed_by} needs {package}. Install it with: pip install 'graftax[{extra}]'",
+            f"{needed_by} needs the extra graftax[{extra}]. Install it with: pip install {package}",
             name=package,
         ) from error

@@ -23,6 +23,7 @@ from graftax._core.types import (
     Updates,
 )
 from graftax._core.values import brief, fingerprint, snapshot
+from graftax._core.variables import without_misfit_variables
 
 _P = ParamSpec("_P")
 _Made = TypeVar("_Made")
@@ -122,7 +123,7 @@ class _Init(_Function):
     role = "init"
 
     def __call__(self, params: Params) -> OptState:
-        return self.function(params)
+        return without_misfit_variables(self.function(params), params)
 
 
 class _Update(_Function):

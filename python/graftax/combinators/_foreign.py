@@ -3,7 +3,7 @@
 from typing import Any
 
 from graftax._core.link import member
-from graftax._core.recipe import recipe_for
+from graftax._core.recipe import recipe_for, recipe_of
 from graftax._core.types import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -37,3 +37,11 @@ def adapted(tx: GradientTransformation) -> GradientTransformation:
         return inner.update(updates, state, params, extra_args)
 
     return GradientTransformation(inner.init, update)
+
+
+def as_own(tx: Any, caller: str) -> GradientTransformation:
+    """Any `(init, update)` pair, with graftax's class and calling convention."""
+    member(tx, f"{caller}: tx")
+    if recipe_of(tx) is None:
+        return adapted(tx)
+    return GradientTransformationExtraArgs(tx.init, tx.update)

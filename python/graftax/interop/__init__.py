@@ -1,5 +1,8 @@
 """graftax inside other frameworks. Each function imports its framework when it is called."""
 
+from graftax.interop._keras import to_keras
 from graftax.interop._nnx import migrate_nnx
+from graftax.interop._optax import from_optax, to_optax
+from graftax.interop._triple import TripleState, to_triple
 
-__all__ = ["migrate_nnx"]
+__all__ = ["TripleState", "from_optax", "migrate_nnx", "to_keras", "to_optax", "to_triple"]
