@@ -62,6 +62,6 @@ def rows():
     params = layers(100, (480, 500))
     for name in names():
         theirs, ours = (stepper(lib, name, params) for lib in (optax, graftax))
-        row = speedup(name, optax=theirs, graftax=ours, at_least=TARGETS.get(name, 0.95), rounds=7)
+        row = speedup(name, optax=theirs, graftax=ours, at_least=TARGETS.get(name, 0.95), rounds=15)
         memory = f"temporaries {theirs.temporaries():.0f}% and {ours.temporaries():.0f}%"
         yield row.noting(memory)

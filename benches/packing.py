@@ -9,8 +9,10 @@ from workloads import Stepper, blocks
 
 
 def rows():
-    params = blocks(300, width=32)
-    theirs = Stepper(optax, clipped_adamw(optax), params)
-    ours = Stepper(graftax, graftax.packed(clipped_adamw(graftax)), params)
-    name = "packed(clip + adamw), 300 leaves of 32 to 4,096 elements"
-    yield speedup(name, optax=theirs, graftax=ours, at_least=2, calls=10, rounds=15)
+    for width in 32, 8:
+        params = blocks(300, width)
+        theirs = Stepper(optax, clipped_adamw(optax), params)
+        ours = Stepper(graftax, graftax.packed(clipped_adamw(graftax)), params)
+        name = f"packed(clip + adamw), 300 leaves of {width} to {4 * width**2:,} elements"
+        row = speedup(name, optax=theirs, graftax=ours, at_least=2, calls=10, rounds=45)
+        yield row.noting(f"temporaries {theirs.temporaries():.0f}% and {ours.temporaries():.0f}%")

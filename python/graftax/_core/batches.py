@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from graftax._core.views import cut_out, map_stacks, may_be_viewed, views_of
+from graftax._core.views import also_alone, cut_out, map_stacks, may_be_viewed, views_of
 
 Row: TypeAlias = Sequence[Any]
 _FEWEST_BATCHED = 9
@@ -33,15 +33,19 @@ def _batches(rows: Mapping[int, Row]) -> Iterator[list[int]]:
         yield from ([index] for index in group[whole:])
 
 
-def map_rows(function: Callable[..., Any], shared: Any, rows: Mapping[int, Row]) -> dict[int, Any]:
-    """`function(shared, *row)` for each row."""
+def map_rows(
+    function: Callable[..., Any], shared: Any, rows: Mapping[int, Row], *, cheap: bool = False
+) -> dict[int, Any]:
+    """`function(shared, *row)` for each row. For `cheap`, see `leafwise`."""
     results = {}
     if may_be_viewed():
-        done, rows = map_stacks(function, shared, rows)
+        given, (done, rows) = rows, map_stacks(function, shared, rows)
         for indices, outputs in done:
             stacks, structure = jax.tree.flatten(outputs)
             for index, *views in zip(indices, *map(views_of, stacks), strict=True):
                 results[index] = jax.tree.unflatten(structure, views)
+                if cheap and any(getattr(leaf, "alone", None) for leaf in given[index]):
+                    also_alone(views[0], lambda *row: function(shared, *row)[0], *given[index])
     for batch in _batches(rows):
         if len(batch) == 1:
             results[batch[0]] = function(shared, *rows[batch[0]])

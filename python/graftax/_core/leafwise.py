@@ -37,11 +37,14 @@ class _MisfitError(Exception):
 class Kernel:
     """A formula for one leaf, applied to trees. See `leafwise`."""
 
-    def __init__(self, formula: Callable[..., Any], results: list[str], state: type | None) -> None:
+    def __init__(
+        self, formula: Callable[..., Any], results: list[str], state: type | None, cheap: bool
+    ) -> None:
         parameters = inspect.signature(formula).parameters.values()
         declared = declaration(state) if state else None
         fields = declared.fields if declared else {}
         self._formula = formula
+        self._map = functools.partial(map_rows, cheap=cheap)
         self.inputs = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
         self.results = results
         self._slots = {name: kind for name, kind in fields.items() if isinstance(kind, Slot)}
@@ -50,7 +53,7 @@ class Kernel:
 
     def __call__(self, *trees: PyTree, **shared: Any) -> Any:
         """Return one tree for each result of the formula."""
-        reference, rows, done = self._run(map_rows, None, trees, shared)
+        reference, rows, done = self._run(self._map, None, trees, shared)
         outputs = [done.get(i) or self._skipped(row) for i, row in enumerate(rows)]
         results = [reference.tree([out[k] for out in outputs]) for k in range(len(self.results))]
         for k, name in enumerate(self.results):
@@ -145,7 +148,7 @@ class Kernel:
 
 
 def leafwise(
-    results: str = "update", *, state: type | None = None
+    results: str = "update", *, state: type | None = None, cheap: bool = False
 ) -> Callable[[Callable[..., Any]], Kernel]:
     """Decorate a formula for one leaf, so that it takes and returns trees.
 
@@ -162,8 +165,10 @@ def leafwise(
             argument is cast back to that argument's dtype, and "update" to the dtype that the
             arguments promote to. Any other is left as it is, and is None for a skipped leaf.
         state: The class whose declaration gives the slots' shapes, if some are not `g`'s.
+        cheap: The one result is a few elementwise operations away from the arguments. At the end
+            of a `packed` chain, it is then computed as the updates are cut out of their stacks.
     """
-    return lambda formula: Kernel(formula, results.split(", "), state)
+    return lambda formula: Kernel(formula, results.split(", "), state, cheap)
 
 
 def _is_number(value: Any) -> bool:

@@ -109,7 +109,10 @@ def _sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
 
 def _quotient(a: Array, b: Array) -> Array:
     zero = b == 0
-    return jnp.where(zero, 0, a / jnp.where(zero, 1, b))
+    if jnp.iscomplexobj(a) or jnp.iscomplexobj(b):
+        return jnp.where(zero, 0, a / jnp.where(zero, 1, b))
+    # With nothing after the division, XLA need not keep `b` beside a quotient that it stores.
+    return a / jnp.where(zero, jnp.inf, b)
 
 
 @jax.custom_jvp

@@ -12,10 +12,19 @@ from jax import Array
 from graftax._core.align import leaf_paths
 from graftax._core.boundary import fast_weights
 from graftax._core.components import components
+from graftax._core.control import is_traced
 from graftax._core.numerics import is_inexact
 from graftax._core.slots import Global, Inner, Slot, declare
 from graftax._core.types import OptState, Params, PyTree
-from graftax._core.views import cut_out, is_stackable, split_as, split_of, stacked, views_of
+from graftax._core.views import (
+    also_alone,
+    cut_out,
+    is_stackable,
+    split_as,
+    split_of,
+    stacked,
+    views_of,
+)
 from graftax._native import owners
 
 # In elements. Above this, copying a leaf into a stack costs more than the calls that it saves.
@@ -58,6 +67,8 @@ def as_views(tree: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(tree)
     for group in small_groups(leaves, by_sharding=True):
         for i, view in zip(group, views_of(stacked([leaves[i] for i in group])), strict=True):
+            if is_traced(leaves[i]):
+                also_alone(view, lambda leaf: leaf, leaves[i])
             leaves[i] = view
     return jax.tree.unflatten(structure, leaves)
 

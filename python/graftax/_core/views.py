@@ -22,14 +22,19 @@ may_be_viewed = _VIEWING.get
 
 
 class View:
-    """`stack[index]`, not yet cut out. It tells its shape and dtype, and refuses its values."""
+    """`stack[index]`, not yet cut out. It tells its shape and dtype, and refuses its values.
 
-    __slots__ = ("dtype", "index", "shape", "split", "stack")
+    Attributes:
+        alone: See `also_alone`. With it, XLA need not build a stack only to cut it up again.
+    """
+
+    __slots__ = ("alone", "dtype", "index", "shape", "split", "stack")
 
     def __init__(self, stack: Array, index: int) -> None:
         self.stack, self.index = stack, index
         self.shape, self.dtype = stack.shape[1:], stack.dtype
         self.split = split_of(stack)[1:]
+        self.alone: Callable[[Callable[[Any], Any]], Array] | None = None
 
     @property
     def ndim(self) -> int:
@@ -111,11 +116,18 @@ def cut_out(tree: PyTree) -> PyTree:
     def cut(leaf: Any) -> Any:
         if type(leaf) is not View:
             return leaf
+        if leaf.alone:
+            return leaf.alone(cut)
         if id(leaf.stack) not in rows:
             rows[id(leaf.stack)] = _unstack(leaf.stack)
         return rows[id(leaf.stack)][leaf.index]
 
     return jax.tree.map(cut, tree)
+
+
+def also_alone(view: View, function: Callable[..., Array], *row: Any) -> None:
+    """Note that `view` is `function(*row)`, which is cheap enough to compute leaf by leaf."""
+    view.alone = lambda cut: function(*map(cut, row))
 
 
 def map_stacks(

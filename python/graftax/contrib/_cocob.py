@@ -52,7 +52,9 @@ def _cocob(
     bet, size = p - init_particles, jnp.abs(g)
     outcomes = cumulative_gradients - g
     largest, total = jnp.maximum(scale.real, size), subgradients.real + size
-    reward = jnp.maximum((reward - g.conj() * bet).real, 0)
+    # Not `max(reward - loss, 0)`, for which XLA would copy the old reward and the parameters.
+    loss = (g.conj() * bet).real
+    reward = jnp.maximum(reward.real, loss) - loss
     # Two quotients, because the product of their divisors underflows for tiny gradients.
     share = divide(outcomes, jnp.maximum(total + largest, alpha * largest).astype(g.dtype))
     return share * (1 + divide(reward, largest)) - bet, outcomes, largest, total, reward

@@ -95,9 +95,12 @@ def _dadapt_bound(
     rate: Array,
     eps: Array,
 ) -> tuple[Array, Array]:
-    step = rate * _correction(b1, b2, born) * g
-    agreement = inner(step, divide(grad_sum, sqrt(exp_avg_sq) + eps))
-    return agreement, jnp.sum(jnp.abs(b3(grad_sum, step)))
+    rate = rate * _correction(b1, b2, born)
+    # XLA fuses a floor into the sum, but would store the select of `divide`, and a shared factor.
+    size = jnp.maximum(sqrt(exp_avg_sq.real) + eps, jnp.finfo(eps.dtype).tiny ** 0.5)
+    terms = (g.conj() * grad_sum).real / size
+    agreement = rate * jnp.sum(terms) if born is None else jnp.sum(rate * terms)
+    return agreement, jnp.sum(jnp.abs(b3(grad_sum, rate * g)))
 
 
 @leafwise("update, exp_avg, exp_avg_sq, grad_sum")

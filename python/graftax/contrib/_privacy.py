@@ -10,7 +10,7 @@ from jax import Array
 
 from graftax._core.arguments import Fraction, NonNegative, Rate
 from graftax._core.fill import fresh_key, slot_dtype
-from graftax._core.numerics import common_dtype, is_inert, widen
+from graftax._core.numerics import common_dtype, is_inert
 from graftax._core.recipe import recipe
 from graftax._core.slots import Global, declare
 from graftax._core.stateless import identity
@@ -18,7 +18,7 @@ from graftax._core.types import GradientTransformation, Params, Updates
 from graftax.combinators._chain import chain
 from graftax.transforms._momentum import trace
 from graftax.transforms._noise import with_noise
-from graftax.transforms._per_example import per_example_global_norm_clip
+from graftax.transforms._per_example import clipped_sum
 from graftax.transforms._scale import scale_by_learning_rate
 
 
@@ -27,12 +27,6 @@ class DifferentiallyPrivateAggregateState(NamedTuple):
     """The key for the next noise. Whoever knows it can subtract that noise, so keep it secret."""
 
     rng_key: Array
-
-
-@jax.jit
-def _finite(g: Array) -> Array:
-    # One NaN would survive the clip and the noise, and tell that its example was in the batch.
-    return jnp.where(jnp.isfinite(g), widen(g), 0)
 
 
 @jax.jit
@@ -54,7 +48,7 @@ def differentially_private_aggregate(
 
     Every leaf of the updates has the examples on its first axis, as `jax.vmap(jax.grad(loss))`
     gives them, so this must be the first link of a chain. The clip, the sum and the noise are in
-    float32 or wider. Elements that are not finite count as 0.
+    float32 or wider. An example whose norm is not finite counts as 0.
 
     Args:
         l2_norm_clip: The largest norm of one example's gradient, over all leaves.
@@ -84,8 +78,8 @@ def differentially_private_aggregate(
     def update(
         updates: Updates, state: DifferentiallyPrivateAggregateState
     ) -> tuple[Updates, DifferentiallyPrivateAggregateState]:
-        finite = jax.tree.map(lambda g: g if is_inert(g) else _finite(g), updates)
-        total, _ = per_example_global_norm_clip(finite, l2_norm_clip)
+        # One NaN would survive the clip and the noise, and tell that its example was in the batch.
+        total, _ = clipped_sum("differentially_private_aggregate", updates, l2_norm_clip, True)
         # No noise is asked for even if there is no limit either.
         std = jnp.where(noise_multiplier == 0, 0.0, noise_multiplier * l2_norm_clip)
         # The first split is the next state's. An inert leaf keeps the noise from using it.

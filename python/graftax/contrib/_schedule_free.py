@@ -75,8 +75,10 @@ def _interpolate(
     g: Array, p: Array, z: Array, *, old_b1: Array, b1: Array, share: Array
 ) -> tuple[Array, Array]:
     # In differences from z, so that a small step is not lost in the rounding of large weights.
-    ahead = p - z
-    return g + b1 * (1 - share) * (ahead / old_b1 - g) - ahead, z + g
+    # Only the new z is read, so that XLA need not keep a copy of the old one.
+    z = z + g
+    ahead = p - z + g
+    return g + b1 * (1 - share) * (ahead / old_b1 - g) - ahead, z
 
 
 @leafwise()

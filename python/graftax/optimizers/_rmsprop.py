@@ -7,9 +7,8 @@ from graftax._core.recipe import recipe
 from graftax._core.stateless import identity
 from graftax._core.types import GradientTransformation, MaskOrFn
 from graftax.combinators._chain import chain
-from graftax.transforms._clip import clip_by_block_rms
 from graftax.transforms._decay import add_decayed_weights
-from graftax.transforms._factored import scale_by_factored_rms
+from graftax.transforms._factored import factored_rms
 from graftax.transforms._layerwise import scale_by_param_block_rms
 from graftax.transforms._momentum import ema, trace
 from graftax.transforms._rms import scale_by_rms, scale_by_stddev
@@ -95,13 +94,11 @@ def adafactor(
         >>> tx.update(p, tx.init(p), p)[0]
         Array([-0.5,  0.5], dtype=float32)
     """
-    links = [
-        scale_by_factored_rms(
-            factored, decay_rate, decay_offset, min_dim_size_to_factor, eps, nu_dtype=nu_dtype
-        )
-    ]
+    smallest = int(min_dim_size_to_factor) if factored else None
+    links = [factored_rms(smallest, decay_rate, decay_offset, eps, nu_dtype, clipping_threshold)]
     if clipping_threshold is not None:
-        links.append(clip_by_block_rms(clipping_threshold))
+        # The first link has clipped already. This keeps the clip's place in the state.
+        links.append(identity())
     if learning_rate is not None:
         links.append(scale_by_learning_rate(learning_rate, flip_sign=False))
     if multiply_by_parameter_scale:

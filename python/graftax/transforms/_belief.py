@@ -42,7 +42,8 @@ def _belief(
 ) -> tuple[Array, Array, Array]:
     b1, b2 = b1.since(born), b2.since(born)
     mu = b1(mu, g)
-    nu = b2(nu, abs_sq(g - mu)) + eps_root
+    # With `eps_root` added last, XLA would copy the old `nu` to compute the new one twice.
+    nu = b2.decay * nu + (b2.rest * abs_sq(g - mu) + eps_root)
     direction = b1.look_ahead(mu, g) if nesterov else b1.debias(mu)
     return divide(direction, sqrt(b2.debias(nu)) + eps), mu, nu
 

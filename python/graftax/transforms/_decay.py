@@ -23,9 +23,9 @@ class WeightDecaySchedule(NamedTuple):
     count: Counter
 
 
-@leafwise()
-def _decay(g: Array, p: Array, *, rate: Array) -> Array:
-    return g + rate * p
+@leafwise(cheap=True)
+def _decay(g: Array, p: Array, *, rate: Array | None) -> Array:
+    return g if rate is None else g + rate * p
 
 
 def _scheduled(schedule: Schedule) -> GradientTransformation:
@@ -59,4 +59,6 @@ def add_decayed_weights(weight_decay: Rate = 0.0, mask: MaskOrFn = None) -> Grad
         return restrict("the mask", member(add_decayed_weights(weight_decay), "decay"), mask)
     if callable(weight_decay):
         return _scheduled(weight_decay)
-    return of_updates_and_params(_decay, rate=weight_decay)
+    # XLA would read every parameter to multiply it by zero.
+    is_off = isinstance(weight_decay, int | float) and weight_decay == 0
+    return of_updates_and_params(_decay, rate=None if is_off else weight_decay)

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from graftax._core.arguments import Dtype, NonNegative, SizeOrZero, Step
 from graftax._core.fill import average, full
 from graftax._core.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, mean, sqrt
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, mean, rms, shrink_factor, sqrt
 from graftax._core.recipe import recipe
 from graftax._core.slots import Axes, Count, Shape, Slot, SlotShapes, declare
 from graftax._core.stateful import from_kernel
@@ -67,17 +67,40 @@ def _shape(place: int, smallest: int | None, param: Shape) -> Shape:
 
 @leafwise("update, v_row, v_col, v", state=FactoredState)
 def _factored(
-    g: Array, v_row: Array, v_col: Array, v: Array, *, ema: Ema, eps: Array, smallest: int | None
+    g: Array,
+    v_row: Array,
+    v_col: Array,
+    v: Array,
+    *,
+    ema: Ema,
+    eps: Array,
+    smallest: int | None,
+    limit: Array | None,
 ) -> tuple[Array, Array, Array, Array]:
-    squares = abs_sq(g) + eps
     if not _is_factored(g.shape, smallest):
-        v = ema(v, squares)
-        return divide(g, sqrt(v)), v_row, v_col, v
+        v = ema(v, abs_sq(g) + eps)
+        return _clipped(lambda g, v: g * _inverse_root(v), limit, g, v), v_row, v_col, v
     first, second = _axis(g.shape, 1), _axis(g.shape, 2)
-    v_row, v_col = ema(v_row, mean(squares, first)), ema(v_col, mean(squares, second))
-    rows, columns = jnp.expand_dims(v_row, first), jnp.expand_dims(v_col, second)
-    rows = divide(rows, mean(rows, second, keepdims=True))
-    return g * _inverse_root(rows) * _inverse_root(columns), v_row, v_col, v
+    v_row = ema(v_row, eps + mean(abs_sq(g), first))
+    # Written differently, so that XLA fuses the squares into each mean and does not store them.
+    v_col = ema(v_col, eps - mean(-g * g.conj(), second))
+    shares = divide(v_row, mean(v_row, second - (second > first), keepdims=True))
+
+    def scaled(g: Array, rows: Array, columns: Array) -> Array:
+        return g * jnp.expand_dims(rows, first) * jnp.expand_dims(columns, second)
+
+    update = _clipped(scaled, limit, g, _inverse_root(shares), _inverse_root(v_col))
+    return update, v_row, v_col, v
+
+
+def _clipped(formula: Callable[..., Array], limit: Array | None, g: Array, *scales: Array) -> Array:
+    """`formula(g, *scales)`, shrunk to a root mean square of at most `limit`."""
+    if limit is None:
+        return formula(g, *scales)
+    # The barrier makes XLA compute it twice, which is quicker than storing it.
+    size = rms(formula(g, *lax.optimization_barrier(scales)))
+    factor: Array = shrink_factor(size, limit)
+    return formula(g, *scales) * factor
 
 
 def _inverse_root(x: Array) -> Array:
@@ -123,6 +146,20 @@ def scale_by_factored_rms(
         ((256,), (1024,))
     """
     smallest = int(min_dim_size_to_factor) if factored else None
+    return factored_rms(smallest, decay_rate, step_offset, epsilon, nu_dtype, None, decay_rate_fn)
+
+
+@recipe
+def factored_rms(
+    smallest: SizeOrZero | None,
+    decay_rate: NonNegative,
+    step_offset: Step,
+    epsilon: NonNegative,
+    nu_dtype: Dtype,
+    limit: NonNegative | None,
+    decay_rate_fn: Callable[[Array, Any], Array] = _power_law,
+) -> GradientTransformation:
+    """`scale_by_factored_rms`, and then `clip_by_block_rms(limit)` in the same kernel."""
     rows, columns, whole = (functools.partial(_shape, place, smallest) for place in (1, 2, 0))
 
     def start(params: Params) -> dict[str, Updates]:
@@ -135,6 +172,6 @@ def scale_by_factored_rms(
     def options(count: Array) -> dict[str, Any]:
         step = count - 1 - jnp.asarray(step_offset, count.dtype)
         ema = ema_of(decay_rate_fn(step, decay_rate))
-        return {"ema": ema, "eps": epsilon, "smallest": smallest}
+        return {"ema": ema, "eps": epsilon, "smallest": smallest, "limit": limit}
 
     return from_kernel(_factored, FactoredState, start, options)

@@ -1,6 +1,7 @@
 """The limited-memory BFGS estimate of the inverse Hessian."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -78,6 +79,11 @@ def _remember(
     return p, g, store(diff_params_memory, p - params), store(diff_updates_memory, g - updates)
 
 
+@leafwise("params, updates")
+def _changes(g: Array, p: Array, params: Array, updates: Array) -> tuple[Array, Array]:
+    return p - params, g - updates
+
+
 @leafwise("product")
 def _dot(g: Array, other: Array) -> Array:
     return jnp.sum((g.conj() * other).real)
@@ -88,18 +94,20 @@ def _add(g: Array, other: Array, *, times: Array) -> Array:
     return g + times * other
 
 
+def _where_trained(g: Updates, tree: PyTree, read: Callable[[Array], Any] = lambda x: x) -> PyTree:
+    """`read` of the leaves that have a gradient, and the marks in `g` for the others."""
+
+    def pick(g: Array | None, x: Array) -> Any:
+        return g if g is None or is_inert(g) else read(x)
+
+    return jax.tree.map(pick, g, tree, is_leaf=lambda x: x is None)
+
+
 def _pair(state: ScaleByLBFGSState, g: Updates, place: Array) -> tuple[PyTree, PyTree]:
-    """The changes `s` and `y` at one place of the ring, for the leaves that have a gradient."""
-
-    def pick(g: Array | None, memory: Array) -> Any:
-        if g is None or is_inert(g):
-            return g
-        return lax.dynamic_index_in_dim(memory, place, keepdims=False)
-
-    s, y = (
-        jax.tree.map(pick, g, memory, is_leaf=lambda x: x is None)
-        for memory in (state.diff_params_memory, state.diff_updates_memory)
-    )
+    """The changes `s` and `y` at one place of the ring."""
+    row = functools.partial(lax.dynamic_index_in_dim, index=place, keepdims=False)
+    memories = state.diff_params_memory, state.diff_updates_memory
+    s, y = (_where_trained(g, memory, row) for memory in memories)
     return s, y
 
 
@@ -130,10 +138,11 @@ def _step(
 ) -> tuple[Updates, ScaleByLBFGSState]:
     size, first = len(state.weights_memory), state.count == 0
     places = (state.count % size + jnp.arange(size, dtype=jnp.int32)) % size
+    # Not read back from the memories, or XLA would keep a copy of each.
+    s, y = (_where_trained(g, x) for x in _changes(g, params, state.params, state.updates))
     slots = _remember(g, params, *state[1:5], place=places[-1], first=first)
     state = ScaleByLBFGSState._make([safe_increment(state.count), *slots, state.weights_memory])
-    s, y = _pair(state, g, places[-1])
-    curvature, squares = _dot.sum(y, s), _dot.sum(y, y)
+    curvature, squares = (jnp.where(first, 0, _dot.sum(y, other)) for other in (s, y))
     weight = divide(jnp.ones_like(curvature), curvature).astype(state.weights_memory.dtype)
     state = state._replace(weights_memory=state.weights_memory.at[places[-1]].set(weight))
     scale = jnp.ones_like(curvature)

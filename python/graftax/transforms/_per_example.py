@@ -1,5 +1,6 @@
 """Clip each example's gradient before the sum over a batch, as differential privacy needs."""
 
+import functools
 import math
 
 import jax
@@ -36,20 +37,22 @@ def _squares(g: Array) -> Array:
     return jnp.sum(abs_sq(widen(g)).real, tuple(range(1, g.ndim)))
 
 
-@jax.jit
-def _weighted_sum(g: Array, weights: Array) -> Array:
+@functools.partial(jax.jit, static_argnames="private")
+def _weighted_sum(g: Array, weights: Array, private: bool) -> Array:
     wide = widen(g)
     weights = jnp.expand_dims(weights.astype(wide.dtype), tuple(range(1, g.ndim)))
+    if private:
+        return jnp.sum(jnp.where(weights.real > 0, wide * weights, 0), 0)
     return jnp.sum(wide * weights, 0).astype(g.dtype if is_inexact(g.dtype) else wide.dtype)
 
 
-def _sums(given: Columns, factors: dict[int, Array]) -> PyTree:
+def _sums(given: Columns, factors: dict[int, Array], private: bool = False) -> PyTree:
     sums = [
         None if g is None else np.zeros(g.shape[1:], g.dtype) if is_inert(g) else g
         for g in given.leaves
     ]
     for i, factor in factors.items():
-        sums[i] = _weighted_sum(given.leaves[i], factor)
+        sums[i] = _weighted_sum(given.leaves[i], factor, private)
     return given.tree(sums)
 
 
@@ -72,11 +75,17 @@ def per_example_global_norm_clip(grads: PyTree, l2_norm_clip: ArrayLike) -> tupl
         ([1.5], 1)
     """
     check(NonNegative, "per_example_global_norm_clip", l2_norm_clip=l2_norm_clip)
-    given, active = _batch("per_example_global_norm_clip", grads)
+    return clipped_sum("per_example_global_norm_clip", grads, l2_norm_clip, private=False)
+
+
+def clipped_sum(name: str, grads: PyTree, limit: ArrayLike, private: bool) -> tuple[PyTree, Array]:
+    """That function. A `private` sum is not rounded, and omits examples that are not finite."""
+    given, active = _batch(name, grads)
     with jax.numpy_dtype_promotion("standard"):
         squares = sum(map(_squares, active.values()), jnp.zeros((), jnp.float32))
-    factor = shrink_factor(sqrt(squares), l2_norm_clip)
-    return _sums(given, dict.fromkeys(active, factor)), jnp.sum(factor < 1)
+    factor = shrink_factor(sqrt(squares), limit)
+    weights = jnp.where(jnp.isfinite(squares), factor, 0) if private else factor
+    return _sums(given, dict.fromkeys(active, weights), private), jnp.sum(factor < 1)
 
 
 def per_example_layer_norm_clip(

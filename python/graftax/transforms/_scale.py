@@ -21,7 +21,7 @@ class ScaleByScheduleState(NamedTuple):
     count: Counter
 
 
-@leafwise()
+@leafwise(cheap=True)
 def multiply(g: Array, *, factor: Array, negate: bool = False) -> Array:
     """Multiply every leaf by one factor."""
     return (-factor if negate else factor) * g

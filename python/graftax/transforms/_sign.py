@@ -115,7 +115,7 @@ def _rprop(
     if jnp.iscomplexobj(g):
         raise ValueError("scale_by_rprop needs real gradients. Split complex parameters in two.")
     # The product of the values themselves could underflow to zero.
-    agreement = jnp.sign(g) * jnp.sign(prev_updates)
+    agreement = jnp.sign(g) * prev_updates
     adapted = jnp.clip(step_sizes * jnp.where(agreement > 0, grow, shrink), least, most)
     step_sizes = jnp.where(agreement == 0, step_sizes, adapted)
     taken, chosen = (
