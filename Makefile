@@ -7,7 +7,7 @@ NATIVE := python/graftax/_native.abi3.so
 # Folders are listed too, so that deleting a file counts as a change.
 RUST := Cargo.toml $(wildcard Cargo.lock) $(shell find rust -name target -prune -o -print)
 
-.PHONY: help demo test bench lint
+.PHONY: help demo test bench lint docs
 # Two runs of pip must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -16,6 +16,7 @@ help:
 	@echo "make test    run the Rust and Python tests (ARGS= goes to pytest)"
 	@echo "make bench   measure against optax (ARGS= names benchmarks)"
 	@echo "make lint    run ruff, mypy, rustfmt and clippy"
+	@echo "make docs    build the manual in site/"
 	@echo "PYTHON= chooses the interpreter for a new environment, and VENV= its folder."
 
 demo: $(VENV)/.group-demo $(VENV)/.built
@@ -35,6 +36,9 @@ lint: $(VENV)/.group-lint
 	$(BIN)/mypy
 	cargo fmt --all --check
 	PYO3_PYTHON="$(abspath $(BIN))/python" cargo clippy --workspace --all-targets -- -D warnings
+
+docs: $(VENV)/.group-docs
+	$(BIN)/mkdocs build
 
 # pip reads dependency groups from 25.1 on.
 $(VENV)/.created:

@@ -15,7 +15,7 @@ def apply_updates(params: Params, updates: Updates) -> Params:
 
     A parameter whose update is None stays as it is. Shapes must agree: nothing broadcasts.
 
-    Example:
+    Examples:
         >>> gx.apply_updates({"w": jnp.ones(2)}, {"w": jnp.array([0.5, -1.0])})
         {'w': Array([1.5, 0. ], dtype=float32)}
     """

@@ -83,7 +83,7 @@ def weaken(x: Array) -> Array:
 def safe_increment(count: ArrayLike) -> Array:
     """Add one to a counter, stopping at the largest value of its dtype.
 
-    Example:
+    Examples:
         >>> int(gx.safe_increment(jnp.int32(2**31 - 1)))
         2147483647
     """

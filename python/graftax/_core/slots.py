@@ -161,7 +161,7 @@ def declare(init_only: Iterable[str] = (), /, **fields: Field) -> Callable[[_Cla
             `set_hyperparams` refuses them, because changing them would do nothing.
         **fields: A `Slot`, `Count`, `Global` or `Inner` for each field.
 
-    Example:
+    Examples:
         >>> from typing import NamedTuple
         >>> from graftax import slots
         >>> @slots.declare(count=slots.Count(), peak=slots.Slot(signed=False))

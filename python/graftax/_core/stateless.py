@@ -39,7 +39,7 @@ def of_updates_and_params(kernel: Callable[..., Updates], **shared: Any) -> Grad
 def identity() -> GradientTransformation:
     """Leave the updates as they are.
 
-    Example:
+    Examples:
         >>> gx.identity().update(jnp.ones(2), gx.EmptyState())[0]
         Array([1., 1.], dtype=float32)
     """
@@ -55,7 +55,7 @@ def _zero(g: Array) -> Array:
 def set_to_zero() -> GradientTransformation:
     """Replace every update with zeros. As a member of `partition`, it freezes parameters.
 
-    Example:
+    Examples:
         >>> gx.set_to_zero().update(jnp.ones(2), gx.EmptyState())[0]
         Array([0., 0.], dtype=float32)
     """

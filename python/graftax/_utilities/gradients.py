@@ -29,7 +29,7 @@ def _scaled_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Ar
 def scale_gradient(inputs: PyTree, scale: ArrayLike) -> PyTree:
     """Return `inputs`, with every derivative that passes through multiplied by `scale`.
 
-    Example:
+    Examples:
         >>> float(jax.grad(lambda x: gx.scale_gradient(x, 0.25) ** 2)(4.0))
         2.0
     """

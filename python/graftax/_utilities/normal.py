@@ -45,7 +45,7 @@ def multi_normal(loc: ArrayLike, log_scale: ArrayLike) -> DiagonalNormal:
     It has `sample(shape, key)` and `log_prob(x)`. One sample has the shape to which the two
     arguments broadcast.
 
-    Example:
+    Examples:
         >>> normal = gx.multi_normal(jnp.zeros(2), jnp.zeros(2))
         >>> normal.log_prob(normal.sample((5,), jax.random.key(0))).shape
         (5,)

@@ -28,7 +28,7 @@ def safe_norm(
         axis: The axis of the vectors, or the two of the matrices. By default, the whole array.
         keepdims: Keep those axes, with size 1.
 
-    Example:
+    Examples:
         >>> jax.value_and_grad(gx.safe_norm)(jnp.zeros(2), 0.5)
         (Array(0.5, dtype=float32), Array([0., 0.], dtype=float32))
     """
@@ -51,7 +51,7 @@ def _whole_norm(x: Array, keepdims: bool) -> Array:
 def safe_root_mean_squares(x: ArrayLike, min_rms: ArrayLike) -> Array:
     """Return `max(sqrt(mean(|x|^2)), min_rms)`, in float32 or wider, with a finite gradient.
 
-    Example:
+    Examples:
         >>> float(gx.safe_root_mean_squares(jnp.array([3.0, -3.0]), 1.0))
         3.0
     """

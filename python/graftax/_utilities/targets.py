@@ -24,7 +24,7 @@ def incremental_update(new_tensors: Params, old_tensors: Params, step_size: Arra
     Reference:
         Polyak and Juditsky, 1992, "Acceleration of stochastic approximation by averaging".
 
-    Example:
+    Examples:
         >>> gx.incremental_update(jnp.array([4.0]), jnp.zeros(1), 0.25)
         Array([1.], dtype=float32)
     """
@@ -40,7 +40,7 @@ def periodic_update(
     Reference:
         Mnih et al., 2015, "Human-level control through deep reinforcement learning".
 
-    Example:
+    Examples:
         >>> [int(gx.periodic_update(1, 0, step, 3)) for step in range(5)]
         [1, 0, 0, 1, 0]
     """

@@ -126,7 +126,7 @@ def hungarian_algorithm(cost_matrix: ArrayLike) -> tuple[Array, Array]:
         Kuhn, 1955, "The Hungarian method for the assignment problem". Crouse, 2016, "On
         implementing 2D rectangular assignment algorithms".
 
-    Example:
+    Examples:
         >>> cost = jnp.array([[4, 1, 3], [2, 0, 5], [3, 2, 2]])
         >>> int(cost[gx.assignment.hungarian_algorithm(cost)].sum())
         5
@@ -141,7 +141,7 @@ def hungarian_algorithm(cost_matrix: ArrayLike) -> tuple[Array, Array]:
 def base_hungarian_algorithm(cost_matrix: ArrayLike) -> tuple[Array, Array]:
     """`hungarian_algorithm`, with the pairs by rising row.
 
-    Example:
+    Examples:
         >>> gx.assignment.base_hungarian_algorithm(jnp.array([[9, 1], [9, 9], [1, 9]]))
         (Array([0, 2], dtype=int32), Array([1, 0], dtype=int32))
     """

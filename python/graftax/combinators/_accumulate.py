@@ -76,7 +76,7 @@ class MultiSteps:
         should_skip_update_fn: Picks gradients to leave out. They do not count towards `k`.
         accumulator_dtype: The dtype to gather in. With None, the parameter's.
 
-    Example:
+    Examples:
         >>> tx = gx.MultiSteps(gx.sgd(1.0), 2)
         >>> first, state = tx.update(jnp.array(1.0), tx.init(jnp.array(0.0)))
         >>> second, state = tx.update(jnp.array(3.0), state)

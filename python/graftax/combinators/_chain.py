@@ -15,7 +15,7 @@ def chain(*args: GradientTransformation) -> GradientTransformation:
 
     Each link gets the extra arguments that its `update` accepts.
 
-    Example:
+    Examples:
         >>> tx = gx.chain(gx.clip(1.0), gx.scale(-0.5))
         >>> grads = jnp.array([4.0, -1.0])
         >>> tx.update(grads, tx.init(grads))[0]
@@ -42,7 +42,7 @@ def chain(*args: GradientTransformation) -> GradientTransformation:
 def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransformation:
     """Like `chain`, for `(name, transformation)` pairs. The state maps each name to a state.
 
-    Example:
+    Examples:
         >>> tx = gx.named_chain(("clip", gx.clip(1.0)), ("adam", gx.scale_by_adam()))
         >>> int(tx.init(jnp.ones(2))["adam"].count)
         0

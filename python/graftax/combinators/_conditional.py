@@ -83,7 +83,7 @@ def conditionally_mask(
         should_transform_fn: Gives one bool from the step.
         forward_extra_args: Pass the function the update's extra arguments too.
 
-    Example:
+    Examples:
         >>> tx, g = gx.conditionally_mask(gx.scale(2.0), lambda step: step > 0), jnp.array(1.0)
         >>> first, state = tx.update(g, tx.init(g))
         >>> float(first), float(tx.update(g, state)[0])
@@ -109,7 +109,7 @@ def conditionally_transform(
 
     The arguments are those of `conditionally_mask`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.conditionally_transform(gx.scale(2.0), lambda step: step > 0), jnp.array(1.0)
         >>> first, state = tx.update(g, tx.init(g))
         >>> float(first), float(tx.update(g, state)[0])

@@ -23,7 +23,7 @@ def flatten(inner: GradientTransformation) -> GradientTransformation:
     The state is `inner`'s. Whatever `inner` computes for each leaf, such as a norm, is now computed
     for the whole model. Extra arguments are passed on as they are.
 
-    Example:
+    Examples:
         >>> params = {"bias": jnp.ones(2), "kernel": jnp.ones((2, 2))}
         >>> gx.flatten(gx.trace(0.9)).init(params).trace.shape
         (6,)

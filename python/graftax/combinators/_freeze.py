@@ -17,7 +17,7 @@ def freeze(mask: MaskOrFn) -> GradientTransformation:
     Args:
         mask: A tree of bools, a prefix of one, or a function from the parameters to either.
 
-    Example:
+    Examples:
         >>> grads = {"body": jnp.ones(()), "head": jnp.ones(())}
         >>> tx = gx.freeze({"body": True, "head": False})
         >>> jax.tree.map(float, tx.update(grads, tx.init(grads))[0])
@@ -38,7 +38,7 @@ def selective_transform(
         optimizer: The optimizer.
         freeze_mask: A tree of bools, a prefix of one, or a function from the parameters to either.
 
-    Example:
+    Examples:
         >>> grads = {"body": jnp.ones(()), "head": jnp.ones(())}
         >>> tx = gx.selective_transform(gx.sgd(0.5), freeze_mask={"body": True, "head": False})
         >>> jax.tree.map(float, tx.update(grads, tx.init(grads))[0])

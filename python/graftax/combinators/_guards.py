@@ -62,7 +62,7 @@ def apply_if_finite(
         max_consecutive_errors: How many gradients in a row to reject. Further ones are applied,
             so that a run that has diverged shows it.
 
-    Example:
+    Examples:
         >>> tx, bad = gx.apply_if_finite(gx.sgd(1.0), 3), jnp.array([1.0, jnp.nan])
         >>> updates, state = tx.update(bad, tx.init(jnp.ones(2)))
         >>> updates, int(state.total_notfinite)
@@ -103,7 +103,7 @@ def skip_not_finite(
     Returns:
         Whether to skip, and a dict of that and of `num_not_finite`, the count of such elements.
 
-    Example:
+    Examples:
         >>> skip, report = gx.skip_not_finite(jnp.array([1.0, jnp.inf]), 0, None)
         >>> bool(skip), int(report["num_not_finite"])
         (True, 1)
@@ -128,7 +128,7 @@ def skip_large_updates(
     Returns:
         Whether to skip, and a dict of that and of `norm_squared`.
 
-    Example:
+    Examples:
         >>> skip, report = gx.skip_large_updates(jnp.array([3.0, 4.0]), 0, None, 16.0)
         >>> bool(skip), float(report["norm_squared"])
         (True, 25.0)

@@ -164,7 +164,7 @@ def hyperparams(state: OptState, tx: GradientTransformation | None = None) -> di
         state: An optimizer's state, or any tree that holds one.
         tx: The optimizer. With it, values that were not injected are found too.
 
-    Example:
+    Examples:
         >>> tx = gx.sgd(gx.linear_schedule(1.0, 0.0, 4), momentum=0.5)
         >>> state = gx.set_step_count(tx.init(jnp.ones(1)), 2)
         >>> jax.tree.map(float, gx.hyperparams(state, tx))
@@ -184,7 +184,7 @@ def set_hyperparams(state: OptState, /, **values: ArrayLike) -> OptState:
         KeyError: The state has no such hyperparameter.
         ValueError: A schedule would overwrite the value, or only `init` reads it.
 
-    Example:
+    Examples:
         >>> state = gx.inject_hyperparams(gx.sgd)(1.0).init(jnp.ones(1))
         >>> gx.hyperparams(gx.set_hyperparams(state, learning_rate=0.5))
         {'learning_rate': Array(0.5, dtype=float32)}

@@ -113,7 +113,7 @@ def inject_hyperparams(
     Returns:
         A factory with the signature of `inner_factory`.
 
-    Example:
+    Examples:
         >>> tx = gx.inject_hyperparams(gx.sgd)(learning_rate=0.5)
         >>> state = gx.set_hyperparams(tx.init(jnp.ones(1)), learning_rate=0.25)
         >>> tx.update(jnp.ones(1), state)[0]

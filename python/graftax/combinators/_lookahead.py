@@ -71,7 +71,7 @@ def lookahead(
     Reference:
         Zhang et al., 2019, "Lookahead optimizer: k steps forward, 1 step back".
 
-    Example:
+    Examples:
         >>> tx = gx.lookahead(gx.sgd(1.0), sync_period=2, slow_step_size=0.25)
         >>> params = gx.LookaheadParams.init_synced(jnp.array(0.0))
         >>> state = tx.init(params)

@@ -45,7 +45,7 @@ def monitor(measures: Measures) -> GradientTransformation:
         measures: For each name, a function of the updates, or a transformation whose output is
             the measurement, such as `measure_with_ema`.
 
-    Example:
+    Examples:
         >>> tx = gx.chain(gx.monitor({"norm": gx.global_norm}), gx.sgd(0.1))
         >>> grads = jnp.array([3.0, 4.0])
         >>> _, state = tx.update(grads, tx.init(grads))

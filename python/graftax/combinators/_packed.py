@@ -28,7 +28,7 @@ def packed(tx: GradientTransformation) -> GradientTransformation:
     A link that computes on leaves outside graftax's kernels, as a foreign one does, is refused
     with a `TypeError`: by `init`, or by the first `update` if that needs extra arguments.
 
-    Example:
+    Examples:
         >>> params = {"a": jnp.ones(3), "b": jnp.ones(3)}
         >>> state = gx.packed(gx.trace(0.9)).init(params)
         >>> [stack.shape for stack in state.stacks.values()]

@@ -38,7 +38,7 @@ def parallel(
             may overlap. Outside its mask a member keeps no state and contributes zero.
         combine: Replaces the sum. It is called for each leaf, with one array from each member.
 
-    Example:
+    Examples:
         >>> grads = {"bias": jnp.ones(()), "kernel": jnp.ones(())}
         >>> kernels = {"bias": False, "kernel": True}
         >>> tx = gx.parallel(gx.sgd(1.0), gx.sgd(0.5), masks=[None, kernels])

@@ -35,7 +35,7 @@ def masked(
         mask: A tree of bools, a prefix of one, or a function from the parameters to either.
         mask_compatible_extra_args: Also mask extra arguments that are shaped like the parameters.
 
-    Example:
+    Examples:
         >>> grads = {"bias": jnp.ones(()), "kernel": jnp.ones(())}
         >>> tx = gx.masked(gx.scale(3.0), {"bias": False, "kernel": True})
         >>> jax.tree.map(float, tx.update(grads, tx.init(grads))[0])
@@ -61,7 +61,7 @@ def partition(
             either. `gx.tree.labels` builds one from patterns.
         mask_compatible_extra_args: Also mask extra arguments that are shaped like the parameters.
 
-    Example:
+    Examples:
         >>> grads = {"body": jnp.ones(()), "head": jnp.ones(())}
         >>> tx = gx.partition(
         ...     {"frozen": gx.set_to_zero(), "trained": gx.sgd(0.5)},

@@ -27,7 +27,7 @@ def _counters(state: OptState) -> list[tuple[Keys, Any, Count]]:
 def step_count(state: OptState) -> Array:
     """The number of updates so far, by the outermost counter.
 
-    Example:
+    Examples:
         >>> tx, g = gx.adam(1e-3), jnp.ones(1)
         >>> int(gx.step_count(tx.update(g, tx.init(g))[1]))
         1
@@ -40,7 +40,7 @@ def step_count(state: OptState) -> Array:
 def set_step_count(state: OptState, n: ArrayLike) -> OptState:
     """Return `state` as if `n` updates had been counted, by schedules and bias corrections alike.
 
-    Example:
+    Examples:
         >>> state = gx.adam(gx.linear_schedule(1.0, 0.0, 100)).init(jnp.ones(1))
         >>> [int(part.count) for part in gx.set_step_count(state, 40)]
         [40, 40]

@@ -65,7 +65,7 @@ def scale_by_acprop(
         Zhuang et al., 2021, "Momentum centering and asynchronous update for adaptive gradient
         methods".
 
-    Example:
+    Examples:
         >>> tx, g = gx.contrib.scale_by_acprop(), jnp.array([4.0])
         >>> _, state = tx.update(g, tx.init(g))
         >>> round(tx.update(2 * g, state)[0].item(), 3)
@@ -105,7 +105,7 @@ def acprop(
 ) -> GradientTransformation:
     """Step along `scale_by_acprop`, with decoupled weight decay where `mask` is true.
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.acprop(0.5), jnp.array([4.0])
         >>> tx.update(p, tx.init(p), p)[0]
         Array([-2.], dtype=float32)

@@ -125,7 +125,7 @@ def scale_by_ademamix(
     Reference:
         Pagliardini et al., 2024, "The AdEMAMix optimizer: better, faster, older".
 
-    Example:
+    Examples:
         >>> tx, g = gx.contrib.scale_by_ademamix(b3=0.75, alpha=2.0), jnp.array([8.0])
         >>> round(tx.update(g, tx.init(g))[0].item(), 3)
         1.5
@@ -175,7 +175,7 @@ def ademamix(
 ) -> GradientTransformation:
     """Step along `scale_by_ademamix`, with decoupled weight decay where `mask` is true.
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.ademamix(0.5, b3=0.75, alpha=2.0), jnp.array([8.0])
         >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
         -0.75
@@ -217,7 +217,7 @@ def scale_by_simplified_ademamix(
         Morwani et al., 2025, "Connections between schedule-free optimizers, AdEMAMix, and
         accelerated SGD variants".
 
-    Example:
+    Examples:
         >>> tx, g = gx.contrib.scale_by_simplified_ademamix(alpha=2.0), jnp.array([8.0])
         >>> round(tx.update(g, tx.init(g))[0].item(), 3)
         3.0
@@ -262,7 +262,7 @@ def simplified_ademamix(
 ) -> GradientTransformation:
     """Step along `scale_by_simplified_ademamix`, with decoupled weight decay where `mask` is true.
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.simplified_ademamix(0.5), jnp.array([8.0])
         >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
         -0.5

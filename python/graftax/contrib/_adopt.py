@@ -83,7 +83,7 @@ def scale_by_adopt(
         Taniguchi et al., 2024, "ADOPT: modified Adam can converge with any beta2 with the optimal
         rate".
 
-    Example:
+    Examples:
         >>> tx, g = gx.contrib.scale_by_adopt(b1=0.5), jnp.array([4.0])
         >>> _, state = tx.update(g, tx.init(g))
         >>> tx.update(g / 2, state)[0]
@@ -134,7 +134,7 @@ def adopt(
 ) -> GradientTransformation:
     """Step by `-learning_rate` times `scale_by_adopt`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.contrib.adopt(0.5, b1=0.0), jnp.array([4.0])
         >>> _, state = tx.update(g, tx.init(g))
         >>> tx.update(g, state)[0]

@@ -78,7 +78,7 @@ def scale_by_cocob(
         Orabona and Tommasi, 2017, "Training deep networks without learning rates through coin
         betting".
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.scale_by_cocob(alpha=4.0), jnp.array([8.0])
         >>> tx.update(p, tx.init(p), p)[0]
         Array([-0.25], dtype=float32)
@@ -111,7 +111,7 @@ def cocob(
 
     A constant `learning_rate` cancels out: the steps do not depend on the gradients' scale.
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.cocob(alpha=4.0), jnp.array([8.0])
         >>> tx.update(1000 * p, tx.init(p), p)[0]
         Array([-0.25], dtype=float32)

@@ -51,7 +51,7 @@ def _join(node: Any) -> Any:
 def split_real_and_imaginary(inner: GradientTransformation) -> GradientTransformation:
     """Give `inner` each complex leaf as two real ones, and join its updates again.
 
-    Example:
+    Examples:
         >>> tx, g = gx.contrib.split_real_and_imaginary(gx.scale_by_adam()), jnp.array([9 - 0.1j])
         >>> tx.update(g, tx.init(g))[0].round(3)
         Array([1.-1.j], dtype=complex64)

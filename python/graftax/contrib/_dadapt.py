@@ -231,7 +231,7 @@ def dadapt_adamw(
     Reference:
         Defazio and Mishchenko, 2023, "Learning-rate-free learning by D-Adaptation".
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.dadapt_adamw(estim_lr0=0.5), jnp.array([8.0])
         >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
         -0.5
@@ -306,7 +306,7 @@ def prodigy(
     Reference:
         Mishchenko and Defazio, 2024, "Prodigy: an expeditiously adaptive parameter-free learner".
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.prodigy(estim_lr0=0.5), jnp.array([8.0])
         >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
         -0.5

@@ -142,7 +142,7 @@ def dog(
     Reference:
         Ivgi et al., 2023, "DoG is SGD's best friend: a parameter-free dynamic step size schedule".
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.dog(init_step=("distance", 0.5)), jnp.array([8.0])
         >>> tx.update(p, tx.init(p), p)[0]
         Array([-0.5], dtype=float32)
@@ -184,7 +184,7 @@ def dowg(
         Khaled et al., 2023, "DoWG unleashed: an efficient universal parameter-free gradient descent
         method".
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.dowg(init_estim_sq_dist=0.25), jnp.array([8.0])
         >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
         -0.5

@@ -200,7 +200,7 @@ def scale_by_galore(
     Reference:
         Zhao et al., 2024, "GaLore: memory-efficient LLM training by gradient low-rank projection".
 
-    Example:
+    Examples:
         >>> state = gx.contrib.scale_by_galore(rank=8).init(jnp.ones((512, 128)))
         >>> state.projector.shape, state.base_optimizer_state.mu.shape
         ((512, 8), (8, 128))
@@ -265,7 +265,7 @@ def galore(
     Reference:
         Zhao et al., 2024, "GaLore: memory-efficient LLM training by gradient low-rank projection".
 
-    Example:
+    Examples:
         >>> tx, g = gx.contrib.galore(0.5, rank=1), jnp.diag(jnp.array([3.0, 1.0]))
         >>> abs(tx.update(g, tx.init(g), g)[0]).diagonal().round(3)
         Array([0.5, 0. ], dtype=float32)

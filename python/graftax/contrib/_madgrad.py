@@ -73,7 +73,7 @@ def scale_by_madgrad(
     Reference:
         Defazio and Jelassi, 2022, "A momentumized, adaptive, dual averaged gradient method".
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.scale_by_madgrad(1.0, momentum=0.5), jnp.array([8.0])
         >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
         -1.0
@@ -108,7 +108,7 @@ def madgrad(
 ) -> GradientTransformation:
     """`scale_by_madgrad` of `g + weight_decay * p`.
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.madgrad(1.0, momentum=0.5, weight_decay=1.0), jnp.array([8.0])
         >>> round(tx.update(jnp.zeros(1), tx.init(p), p)[0].item(), 3)
         -1.0

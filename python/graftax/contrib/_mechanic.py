@@ -81,7 +81,7 @@ def mechanize(
     Reference:
         Cutkosky et al., 2023, "Mechanic: a learning rate tuner".
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.mechanize(gx.sgd(1.0), s_init=0.125), jnp.array([4.0])
         >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
         -0.5

@@ -179,7 +179,7 @@ def momo(
     Reference:
         Schaipp et al., 2024, "MoMo: momentum models for adaptive learning rates".
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.momo(), jnp.array([4.0])
         >>> tx.update(p, tx.init(p), p, value=8.0)[0]
         Array([-2.], dtype=float32)
@@ -228,7 +228,7 @@ def momo_adam(
     Reference:
         Schaipp et al., 2024, "MoMo: momentum models for adaptive learning rates".
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.momo_adam(100.0), jnp.array([4.0])
         >>> round(tx.update(p, tx.init(p), p, value=8.0)[0].item(), 3)
         -2.0

@@ -166,7 +166,7 @@ def scale_by_muon(
     Reference:
         Jordan et al., 2024, "Muon: an optimizer for hidden layers in neural networks".
 
-    Example:
+    Examples:
         >>> tx, g = gx.contrib.scale_by_muon((1.5, -0.5, 0.0), 20), jnp.diag(jnp.array([9.0, -0.5]))
         >>> tx.update(g, tx.init(g))[0].diagonal().round(3)
         Array([ 1., -1.], dtype=float32)
@@ -257,7 +257,7 @@ def muon(
         Jordan et al., 2024, "Muon: an optimizer for hidden layers in neural networks".
         Liu et al., 2025, "Muon is scalable for LLM training".
 
-    Example:
+    Examples:
         >>> params = {"kernel": jnp.ones((8, 4)), "bias": jnp.ones(4)}
         >>> state = gx.contrib.muon(0.02).init(params)
         >>> gx.tree.paths(state, "**/mu")

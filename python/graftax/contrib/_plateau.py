@@ -81,7 +81,7 @@ def reduce_on_plateau(
         scalar_dtype: The dtype of the scale and the means. By default, the narrowest parameter's
             for the scale, and the widest for the means.
 
-    Example:
+    Examples:
         >>> tx, g = gx.contrib.reduce_on_plateau(factor=0.5, patience=1), jnp.ones(1)
         >>> _, state = tx.update(g, tx.init(g), value=3.0)
         >>> tx.update(g, state, value=3.0)[0]

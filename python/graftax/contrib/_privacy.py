@@ -59,7 +59,7 @@ def differentially_private_aggregate(
     Reference:
         Abadi et al., 2016, "Deep learning with differential privacy".
 
-    Example:
+    Examples:
         >>> tx = gx.contrib.differentially_private_aggregate(1.0, 0.0, key=7)
         >>> tx.update(jnp.array([[4.0], [0.5]]), tx.init(jnp.ones(1)))[0]
         Array([0.75], dtype=float32)
@@ -107,7 +107,7 @@ def dpsgd(
     Reference:
         Abadi et al., 2016, "Deep learning with differential privacy".
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.dpsgd(0.1, 1.0, 1.1, key=7), jnp.ones(3)
         >>> per_example = jax.vmap(jax.grad(jnp.vdot), (None, 0))(p, jnp.ones((32, 3)))
         >>> tx.update(per_example, tx.init(p))[0].shape

@@ -57,7 +57,7 @@ def _divide(g: Array, *, norm: Array) -> Array:
 def normalize() -> GradientTransformation:
     """Divide the updates by their global norm. Zeros stay zeros.
 
-    Example:
+    Examples:
         >>> gx.contrib.normalize().update(jnp.array([0.0, -4.0]), gx.EmptyState())[0]
         Array([ 0., -1.], dtype=float32)
     """
@@ -176,7 +176,7 @@ def sam(
     Reference:
         Foret et al., 2021, "Sharpness-aware minimization for efficiently improving generalization".
 
-    Example:
+    Examples:
         >>> ascent = gx.chain(gx.contrib.normalize(), gx.sgd(0.5))
         >>> tx, p = gx.contrib.sam(gx.sgd(1.0), ascent, opaque_mode=True), jnp.array([2.0])
         >>> tx.update(p, tx.init(p), p, grad_fn=lambda p, i: p)[0]

@@ -131,7 +131,7 @@ def schedule_free(
     Reference:
         Defazio et al., 2024, "The road less scheduled".
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.schedule_free(gx.sgd(0.5), 0.5), jnp.array([4.0])
         >>> tx.update(p, tx.init(p), p)[1].z
         Array([2.], dtype=float32)
@@ -170,7 +170,7 @@ def schedule_free_eval_params(state: OptState, params: Params) -> Params:
         state: The optimizer's state. It may be inside a chain or a wrapper.
         params: The parameters that are being trained.
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.schedule_free_sgd(0.5, b1=0.5), jnp.array([4.0])
         >>> gx.contrib.schedule_free_eval_params(tx.init(p), p - 1)
         Array([2.], dtype=float32)
@@ -218,7 +218,7 @@ def schedule_free_sgd(
 
     The rate rises from 0 to `learning_rate` over `warmup_steps`, if those are given.
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.schedule_free_sgd(0.25), jnp.array([4.0])
         >>> tx.update(p, tx.init(p), p)[0]
         Array([-1.], dtype=float32)
@@ -250,7 +250,7 @@ def schedule_free_adamw(
     The rate rises from 0 to `learning_rate` over `warmup_steps`, if those are given. For `b2`,
     `eps`, `nu_dtype` and `track_age`, see `scale_by_adam`.
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.schedule_free_adamw(0.25), jnp.array([4.0])
         >>> round(tx.update(p, tx.init(p), p)[0].item(), 3)
         -0.25

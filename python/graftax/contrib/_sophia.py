@@ -67,7 +67,7 @@ def hutchinson_estimator_diag_hessian(random_seed: Any = None) -> GradientTransf
     Reference:
         Bekas et al., 2007, "An estimator for the diagonal of a matrix".
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.hutchinson_estimator_diag_hessian(), jnp.array([1.0, 2.0])
         >>> tx.update(p, tx.init(p), p, obj_fn=lambda p: jnp.sum(p**3))[0]
         Array([ 6., 12.], dtype=float32)
@@ -179,7 +179,7 @@ def sophia(
         Liu et al., 2024, "Sophia: a scalable stochastic second-order optimizer for language model
         pre-training".
 
-    Example:
+    Examples:
         >>> tx, p = gx.contrib.sophia(0.5, weight_decay=0.0), jnp.array([3.0, -1.0])
         >>> tx.update(2 * p, tx.init(p), p, obj_fn=lambda p: jnp.sum(p**2))[0]
         Array([-0.5,  0.5], dtype=float32)

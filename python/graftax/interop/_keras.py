@@ -19,7 +19,7 @@ def to_keras(tx: GradientTransformation, *, name: str | None = None) -> Any:
     Raises:
         RuntimeError: Keras runs on another backend.
 
-    Example:
+    Examples:
         >>> import keras
         >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
         >>> model.compile(gx.interop.to_keras(gx.adamw(1e-3)), loss="mse")

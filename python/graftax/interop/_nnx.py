@@ -35,7 +35,7 @@ def migrate_nnx(
     Returns:
         The plan that was carried out.
 
-    Example:
+    Examples:
         >>> from flax import nnx
         >>> model = nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
         >>> optimizer = nnx.Optimizer(model, gx.adam(1e-3), wrt=nnx.Param)

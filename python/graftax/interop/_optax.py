@@ -12,7 +12,7 @@ def to_optax(tx: GradientTransformation) -> Any:
 
     optax's combinators pass extra arguments only to members of that class.
 
-    Example:
+    Examples:
         >>> import optax
         >>> tx, p = optax.chain(gx.interop.to_optax(gx.polyak_sgd())), jnp.array([4.0])
         >>> tx.update(p, tx.init(p), p, value=8.0)[0]
@@ -28,7 +28,7 @@ def from_optax(tx: Any) -> GradientTransformation:
     It takes any extra arguments, and passes on those that `tx` accepts. It also checks shapes and
     leaves integer parameters alone. graftax's combinators do all that without being asked.
 
-    Example:
+    Examples:
         >>> import optax
         >>> tx, p = gx.interop.from_optax(optax.scale(0.5)), jnp.array([4.0])
         >>> tx.update(p, tx.init(p), p, value=8.0)[0]

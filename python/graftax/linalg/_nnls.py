@@ -27,7 +27,7 @@ def nnls(
         Beck and Teboulle, 2009, "A fast iterative shrinkage-thresholding algorithm for linear
         inverse problems".
 
-    Example:
+    Examples:
         >>> gx.nnls(jnp.eye(2), jnp.array([2.0, -1.0]), iters=10)
         Array([2., 0.], dtype=float32)
     """

@@ -63,7 +63,7 @@ def power_iteration(
         precision: The precision of the products.
         key: A PRNG key for the random first vector, or an integer to seed one. By default, 0.
 
-    Example:
+    Examples:
         >>> value, vector = gx.power_iteration(jnp.array([[2.0, 1.0], [1.0, 2.0]]))
         >>> round(float(value), 3), round(abs(float(vector[0])), 3)
         (3.0, 0.707)

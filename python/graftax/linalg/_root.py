@@ -60,7 +60,7 @@ def matrix_inverse_pth_root(
     Reference:
         Guo and Higham, 2006, "A Schur-Newton method for the matrix pth root and its inverse".
 
-    Example:
+    Examples:
         >>> root, _ = gx.matrix_inverse_pth_root(jnp.diag(jnp.array([8.0, 1.0])), 3)
         >>> root.diagonal().round(3)
         Array([0.5, 1. ], dtype=float32)

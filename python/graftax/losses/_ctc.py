@@ -87,7 +87,7 @@ def ctc_loss_with_forward_probs(
         is for frame `t` giving label `n`. Their shapes are `(frames, batch, length + 1)` and
         `(frames, batch, length)`.
 
-    Example:
+    Examples:
         >>> logits, labels = jnp.zeros((1, 5, 4)), jnp.array([[1, 2]])
         >>> result = gx.losses.ctc_loss_with_forward_probs(
         ...     logits, jnp.zeros((1, 5)), labels, jnp.zeros((1, 2))
@@ -135,7 +135,7 @@ def ctc_loss(
     Reference:
         Graves et al., 2006, "Connectionist temporal classification".
 
-    Example:
+    Examples:
         >>> logits, labels = jnp.zeros((1, 2, 2)), jnp.array([[1]])
         >>> jnp.exp(-gx.losses.ctc_loss(logits, jnp.zeros((1, 2)), labels, jnp.zeros((1, 1))))
         Array([0.75], dtype=float32)

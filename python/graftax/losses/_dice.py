@@ -77,7 +77,7 @@ def dice_loss(
         Milletari et al., 2016, "V-Net". Salehi et al., 2017, "Tversky loss function for image
         segmentation using 3D fully convolutional deep networks".
 
-    Example:
+    Examples:
         >>> truth = jax.nn.one_hot(jnp.array([[0, 0, 1, 1]]), 2)
         >>> gx.losses.dice_loss(jnp.zeros((1, 4, 2)), truth, smooth=0.0)
         Array([0.5], dtype=float32)
@@ -123,7 +123,7 @@ def binary_dice_loss(
         smooth: Added to both sides of the ratio.
         apply_sigmoid: The predictions are logits.
 
-    Example:
+    Examples:
         >>> gx.losses.binary_dice_loss(jnp.zeros((1, 4)), jnp.array([[0, 0, 1, 1]]), smooth=0.0)
         Array([0.5], dtype=float32)
     """
@@ -151,7 +151,7 @@ def multiclass_generalized_dice_loss(
         Sudre et al., 2017, "Generalised Dice overlap as a deep learning loss function for highly
         unbalanced segmentations".
 
-    Example:
+    Examples:
         >>> truth = jax.nn.one_hot(jnp.array([[0, 0, 1, 1]]), 2)
         >>> gx.losses.multiclass_generalized_dice_loss(jnp.zeros((1, 4, 2)), truth, smooth=0.0)
         Array(0.5, dtype=float32)

@@ -62,7 +62,7 @@ def kl_divergence(
     Reference:
         Kullback and Leibler, 1951, "On information and sufficiency".
 
-    Example:
+    Examples:
         >>> log_q = jnp.log(jnp.array([0.5, 0.5, 0.0]))
         >>> round(float(gx.losses.kl_divergence(log_q, jnp.array([1.0, 0.0, 0.0]))), 4)
         0.6931
@@ -78,7 +78,7 @@ def kl_divergence_with_log_targets(
 ) -> Array:
     """`kl_divergence`, for targets that are log-probabilities too. They may be -inf.
 
-    Example:
+    Examples:
         >>> log_p = jnp.array([0.0, -jnp.inf])
         >>> float(gx.losses.kl_divergence_with_log_targets(log_p, log_p))
         0.0
@@ -97,7 +97,7 @@ def generalized_kl_divergence(
     Reference:
         Csiszar, 1991, "Why least squares and maximum entropy?".
 
-    Example:
+    Examples:
         >>> float(gx.losses.generalized_kl_divergence(jnp.zeros(2), jnp.array([1.0, 0.0])))
         1.0
     """

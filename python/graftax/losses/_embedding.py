@@ -75,7 +75,7 @@ def cosine_similarity(
         axis: The axis or axes along which the vectors lie.
         where: True for the entries that belong to the vectors.
 
-    Example:
+    Examples:
         >>> gx.losses.cosine_similarity(jnp.array([[-2.0, 0.0], [0.0, 0.0]]), jnp.array([1.0, 0.0]))
         Array([-1.,  0.], dtype=float32)
     """
@@ -92,7 +92,7 @@ def cosine_distance(
 ) -> Array:
     """`1 - cosine_similarity`, with the same arguments.
 
-    Example:
+    Examples:
         >>> float(gx.losses.cosine_distance(jnp.array([2.0, 0.0]), jnp.array([0.0, 3.0])))
         1.0
     """
@@ -114,7 +114,7 @@ def ntxent(embeddings: ArrayLike, labels: ArrayLike, temperature: Positive = 0.0
     Reference:
         Chen et al., 2020, "A simple framework for contrastive learning of visual representations".
 
-    Example:
+    Examples:
         >>> round(float(gx.losses.ntxent(jnp.eye(3), jnp.array([0, 0, 1]))), 4)
         0.6931
     """
@@ -153,7 +153,7 @@ def triplet_margin_loss(
         Balntas et al., 2016, "Learning local feature descriptors with triplets and shallow
         convolutional neural networks".
 
-    Example:
+    Examples:
         >>> anchor, far, near = jnp.zeros(2), jnp.array([3.0, 4.0]), jnp.array([0.0, 2.0])
         >>> round(float(gx.losses.triplet_margin_loss(anchor, far, near)), 4)
         4.0

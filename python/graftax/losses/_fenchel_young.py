@@ -26,7 +26,7 @@ def make_fenchel_young_loss(max_fun: Callable[..., Array]) -> Callable[..., Arra
     Reference:
         Blondel et al., 2020, "Learning with Fenchel-Young losses".
 
-    Example:
+    Examples:
         >>> cross_entropy = gx.losses.make_fenchel_young_loss(jax.nn.logsumexp)
         >>> round(float(cross_entropy(jnp.zeros(2), jnp.array([1.0, 0.0]))), 4)
         0.6931

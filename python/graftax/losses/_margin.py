@@ -16,7 +16,7 @@ def hinge_loss(predictor_outputs: ArrayLike, targets: ArrayLike) -> Array:
     Reference:
         Cortes and Vapnik, 1995, "Support-vector networks".
 
-    Example:
+    Examples:
         >>> gx.losses.hinge_loss(jnp.array([0.5, 0.5]), jnp.array([1, -1]))
         Array([0.5, 1.5], dtype=float32)
     """
@@ -30,7 +30,7 @@ def perceptron_loss(predictor_outputs: ArrayLike, targets: ArrayLike) -> Array:
     Reference:
         Rosenblatt, 1958, "The perceptron".
 
-    Example:
+    Examples:
         >>> gx.losses.perceptron_loss(jnp.array([0.5, 0.5]), jnp.array([1, -1]))
         Array([0. , 0.5], dtype=float32)
     """
@@ -47,7 +47,7 @@ def sparsemax_loss(logits: ArrayLike, labels: ArrayLike) -> Array:
     Reference:
         Martins and Astudillo, 2016, "From softmax to sparsemax".
 
-    Example:
+    Examples:
         >>> gx.losses.sparsemax_loss(jnp.array([2.0, 0.0, 2.0]), jnp.array([1, 1, 0]))
         Array([0.  , 0.25, 2.  ], dtype=float32)
     """
@@ -90,7 +90,7 @@ def multiclass_hinge_loss(scores: ArrayLike, labels: ArrayLike) -> Array:
         Crammer and Singer, 2001, "On the algorithmic implementation of multiclass kernel-based
         vector machines".
 
-    Example:
+    Examples:
         >>> float(gx.losses.multiclass_hinge_loss(jnp.array([2.0, 1.5, 0.0]), 0))
         0.5
     """
@@ -105,7 +105,7 @@ def multiclass_perceptron_loss(scores: ArrayLike, labels: ArrayLike) -> Array:
     Reference:
         Collins, 2002, "Discriminative training methods for hidden Markov models".
 
-    Example:
+    Examples:
         >>> float(gx.losses.multiclass_perceptron_loss(jnp.array([2.0, 1.5, 0.0]), 2))
         2.0
     """
@@ -121,7 +121,7 @@ def multiclass_sparsemax_loss(scores: ArrayLike, labels: ArrayLike) -> Array:
     Reference:
         Martins and Astudillo, 2016, "From softmax to sparsemax".
 
-    Example:
+    Examples:
         >>> gx.losses.multiclass_sparsemax_loss(jnp.array([[2.0, 0.0], [0.0, 0.0]]), jnp.arange(2))
         Array([0.  , 0.25], dtype=float32)
     """

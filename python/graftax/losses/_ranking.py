@@ -40,7 +40,7 @@ def ranking_softmax_loss(
     Reference:
         Cao et al., 2007, "Learning to rank: from pairwise approach to listwise approach".
 
-    Example:
+    Examples:
         >>> round(float(gx.losses.ranking_softmax_loss(jnp.zeros(2), jnp.array([2, 0]))), 4)
         1.3863
     """

@@ -19,7 +19,7 @@ def _squares(loss: str, predictions: ArrayLike, targets: ArrayLike | None, weigh
 def squared_error(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
     """`(predictions - targets)^2`, for arrays of one shape. The targets default to 0.
 
-    Example:
+    Examples:
         >>> gx.losses.squared_error(jnp.array([1.0, 4.0]), jnp.array([1.0, 1.0]))
         Array([0., 9.], dtype=float32)
     """
@@ -29,7 +29,7 @@ def squared_error(predictions: ArrayLike, targets: ArrayLike | None = None) -> A
 def l2_loss(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
     """`(predictions - targets)^2 / 2`, whose gradient is the error. The targets default to 0.
 
-    Example:
+    Examples:
         >>> gx.losses.l2_loss(jnp.array([1.0, 3.0]))
         Array([0.5, 4.5], dtype=float32)
     """
@@ -46,7 +46,7 @@ def huber_loss(
     Reference:
         Huber, 1964, "Robust estimation of a location parameter".
 
-    Example:
+    Examples:
         >>> gx.losses.huber_loss(jnp.array([0.5, -3.0]))
         Array([0.125, 2.5  ], dtype=float32)
     """
@@ -64,7 +64,7 @@ def log_cosh(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
 
     The targets default to 0.
 
-    Example:
+    Examples:
         >>> round(float(gx.losses.log_cosh(jnp.array(100.0))), 3)
         99.307
     """

@@ -22,7 +22,7 @@ def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
 
     A label is the probability of the positive class. The result has the dtype of the logits.
 
-    Example:
+    Examples:
         >>> gx.losses.sigmoid_binary_cross_entropy(jnp.array([-1e4, 1e4]), jnp.array([1, 1]))
         Array([10000.,     0.], dtype=float32)
     """
@@ -46,7 +46,7 @@ def sigmoid_focal_loss(
     Reference:
         Lin et al., 2017, "Focal loss for dense object detection".
 
-    Example:
+    Examples:
         >>> round(float(gx.losses.sigmoid_focal_loss(jnp.array(0.0), jnp.array(1.0))), 4)
         0.1733
     """

@@ -76,7 +76,7 @@ def softmax_cross_entropy(
         where: True for the entries that take part in the softmax and the sum. A mask without the
             class axis keeps or drops whole examples. An example with no entry has loss 0.
 
-    Example:
+    Examples:
         >>> logits = jnp.array([0.0, 0.0, -jnp.inf])
         >>> round(float(gx.losses.softmax_cross_entropy(logits, jnp.array([1.0, 0.0, 0.0]))), 4)
         0.6931
@@ -87,7 +87,7 @@ def softmax_cross_entropy(
 def safe_softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
     """`softmax_cross_entropy` over the last axis. Both take `0 * log(0)` to be 0.
 
-    Example:
+    Examples:
         >>> logits = jnp.array([0.0, -jnp.inf])
         >>> float(gx.losses.safe_softmax_cross_entropy(logits, jnp.array([1.0, 0.0])))
         0.0
@@ -111,7 +111,7 @@ def poly_loss_cross_entropy(
         Leng et al., 2022, "PolyLoss: a polynomial expansion perspective of classification loss
         functions".
 
-    Example:
+    Examples:
         >>> round(float(gx.losses.poly_loss_cross_entropy(jnp.zeros(2), jnp.array([1.0, 0.0]))), 4)
         1.6931
     """
@@ -154,7 +154,7 @@ def softmax_cross_entropy_with_integer_labels(
             label's. A mask without the class axis keeps or drops whole examples. An example with
             no entry has loss 0.
 
-    Example:
+    Examples:
         >>> logits, labels = jnp.zeros((2, 4)), jnp.array([3, -100])
         >>> gx.losses.softmax_cross_entropy_with_integer_labels(logits, labels, where=labels >= 0)
         Array([1.386..., 0. ], dtype=float32)
@@ -190,7 +190,7 @@ def smooth_labels(
     Reference:
         Szegedy et al., 2016, "Rethinking the Inception architecture for computer vision".
 
-    Example:
+    Examples:
         >>> gx.losses.smooth_labels(jnp.array([1.0, 0.0]), 0.5)
         Array([0.75, 0.25], dtype=float32)
     """

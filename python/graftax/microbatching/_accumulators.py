@@ -45,7 +45,7 @@ class Accumulator:
         aggregate: `aggregate(results) -> result` joins the examples of one microbatch, along the
             first axis. Only `micro_vmap` and `micro_grad` call it.
 
-    Example:
+    Examples:
         >>> peak = gx.microbatching.Accumulator(
         ...     init=lambda result: jnp.full_like(result, -jnp.inf),
         ...     update=lambda carry, result, index: jnp.maximum(carry, result),

@@ -65,7 +65,7 @@ def microbatch(
         num_real_microbatches: Run only the first so many. It may be traced, at the price of
             reverse-mode differentiation through the loop.
 
-    Example:
+    Examples:
         >>> loss = lambda w, batch: jnp.sum(w * batch)
         >>> float(gx.microbatch(jax.grad(loss), 1, 2)(1.0, jnp.arange(6.0)))
         15.0
@@ -133,7 +133,7 @@ def micro_vmap(
         accumulator: How to join the examples' results. See `microbatch`.
         num_real_microbatches: Run only the first so many, if there is a `microbatch_size`.
 
-    Example:
+    Examples:
         >>> gx.microbatching.micro_vmap(jnp.square, microbatch_size=2)(jnp.arange(4))
         Array([0, 1, 4, 9], dtype=int32)
     """
@@ -218,7 +218,7 @@ def micro_grad(
         metrics_fn: Measures each example's gradient, before `transform_fn`.
         num_real_microbatches: Run only the first so many, if there is a `microbatch_size`.
 
-    Example:
+    Examples:
         >>> loss = lambda w, batch: jnp.sum(w * batch)
         >>> clipped = gx.microbatching.micro_grad(
         ...     loss, microbatch_size=2, transform_fn=lambda g: jnp.minimum(g, 2.0)

@@ -48,7 +48,7 @@ def nadamw_cosine(
         Metz et al., 2020, "Using a thousand optimization tasks to learn hyperparameter search
         strategies".
 
-    Example:
+    Examples:
         >>> tx, p = gx.opt_list.nadamw_cosine(0.5, 100), jnp.array([8.0])
         >>> tx.update(p, tx.init(p), p)[0].round(3)
         Array([-0.5], dtype=float32)
@@ -78,7 +78,7 @@ def optimizer_for_idx(
     `idx` may be traced, so `jax.vmap` trains many settings in one run. A traced index that is out
     of range gives NaN updates.
 
-    Example:
+    Examples:
         >>> def first_step(idx):
         ...     tx, p = gx.opt_list.optimizer_for_idx(idx, 1000), jnp.ones(4)
         ...     return tx.update(p, tx.init(p), p)[0]

@@ -91,7 +91,7 @@ def scale_by_nadamw(
     bias correction, and the correction scales the weight decay too. With `nesterov`,
     `b1 * m + (1 - b1) * g` takes the place of `m`. The other arguments are `scale_by_adam`'s.
 
-    Example:
+    Examples:
         >>> tx, p = gx.opt_list.scale_by_nadamw(), jnp.array([-30.0, 2.0])
         >>> tx.update(p, tx.init(p), p)[0].round(3)
         Array([-1.,  1.], dtype=float32)

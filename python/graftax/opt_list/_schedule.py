@@ -47,7 +47,7 @@ def warmup_hold_cosine_schedule(
         long_warmup: Rise for the greater of the two fractions, unless `warmup_fraction` is 0. The
             authors' JAX and PyTorch ports do so, but the code that ranked the list does not.
 
-    Example:
+    Examples:
         >>> schedule = gx.opt_list.warmup_hold_cosine_schedule(1.0, 100, 0.1, 0.2, 0.5)
         >>> [round(float(schedule(step)), 3) for step in (0, 5, 10, 50, 75, 100, 200)]
         [0.0, 0.5, 1.0, 1.0, 0.6, 0.2, 0.2]

@@ -50,7 +50,7 @@ def _table() -> tuple[Config, ...]:
 def config(idx: int) -> Config:
     """The setting of rank `idx`, from 0 to 999.
 
-    Example:
+    Examples:
         >>> best = gx.opt_list.config(0)
         >>> round(best.learning_rate, 5), best.use_nesterov
         (0.00119, False)

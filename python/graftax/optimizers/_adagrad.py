@@ -20,7 +20,7 @@ def adagrad(
 ) -> GradientTransformation:
     """Step by `-learning_rate * g / sqrt(s + eps)`, where `s` sums `|g|^2`. See `scale_by_rss`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.adagrad(0.5, 12.0), jnp.array([2.0])
         >>> tx.update(g, tx.init(g))[0]
         Array([-0.25], dtype=float32)
@@ -50,7 +50,7 @@ def adadelta(
         weight_decay_mask: Which parameters it applies to.
         accumulator_dtype: The dtype of the averages. By default, the parameter's.
 
-    Example:
+    Examples:
         >>> tx, g = gx.adadelta(1.0, rho=0.25, eps=1.0), jnp.array([2.0])
         >>> tx.update(g, tx.init(g), g)[0]
         Array([-1.], dtype=float32)
@@ -72,7 +72,7 @@ def sm3(
 ) -> GradientTransformation:
     """AdaGrad with momentum, and one accumulator for each row and column. See `scale_by_sm3`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.sm3(1.0, momentum=0.5), jnp.array([[-4.0, 2.0]])
         >>> tx.update(g, tx.init(g))[0]
         Array([[ 0.5, -0.5]], dtype=float32)

@@ -27,7 +27,7 @@ def adam(
     Reference:
         Kingma and Ba, 2015, "Adam: a method for stochastic optimization".
 
-    Example:
+    Examples:
         >>> tx, g = gx.adam(0.5), jnp.array([-30.0, 0.02])
         >>> tx.update(g, tx.init(g))[0].round(3)
         Array([ 0.5, -0.5], dtype=float32)
@@ -58,7 +58,7 @@ def adamw(
     Reference:
         Loshchilov and Hutter, 2019, "Decoupled weight decay regularization".
 
-    Example:
+    Examples:
         >>> tx, p = gx.adamw(0.5, weight_decay=0.25), jnp.ones(1)
         >>> tx.update(jnp.zeros(1), tx.init(p), p)[0]
         Array([-0.125], dtype=float32)
@@ -91,7 +91,7 @@ def nadam(
     Reference:
         Dozat, 2016, "Incorporating Nesterov momentum into Adam".
 
-    Example:
+    Examples:
         >>> tx, g = gx.nadam(1.0, b1=0.5), jnp.ones(1)
         >>> round(float(tx.update(g, tx.init(g))[0][0]), 2)
         -1.33
@@ -117,7 +117,7 @@ def nadamw(
 ) -> GradientTransformation:
     """`adamw` with Nesterov's momentum.
 
-    Example:
+    Examples:
         >>> tx, p = gx.nadamw(1.0, b1=0.5, weight_decay=1.0), jnp.ones(1)
         >>> round(float(tx.update(p, tx.init(p), p)[0][0]), 2)
         -2.33

@@ -36,7 +36,7 @@ def adabelief(
 
     With `weight_decay`, the parameters that `weight_decay_mask` picks decay as under `adamw`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.adabelief(0.25, b1=0.5), jnp.array([3.0])
         >>> tx.update(g, tx.init(g))[0].round(3)
         Array([-0.5], dtype=float32)
@@ -68,7 +68,7 @@ def adamax(
 ) -> GradientTransformation:
     """Adam that divides by a decaying maximum of `|g|`. See `scale_by_adamax`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.adamax(0.5), jnp.array([-30.0, 0.02])
         >>> tx.update(g, tx.init(g))[0].round(3)
         Array([ 0.5, -0.5], dtype=float32)
@@ -94,7 +94,7 @@ def adamaxw(
 ) -> GradientTransformation:
     """`adamax`, plus a step of `-learning_rate * weight_decay * p` where `mask` is true.
 
-    Example:
+    Examples:
         >>> tx, p = gx.adamaxw(0.5, weight_decay=0.25), jnp.ones(1)
         >>> tx.update(jnp.zeros(1), tx.init(p), p)[0]
         Array([-0.125], dtype=float32)
@@ -122,7 +122,7 @@ def adan(
 ) -> GradientTransformation:
     """`adamw` that also follows the change between gradients. See `scale_by_adan`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.adan(0.5), jnp.array([-30.0, 2.0])
         >>> tx.update(g, tx.init(g), g)[0].round(3)
         Array([ 0.5, -0.5], dtype=float32)
@@ -152,7 +152,7 @@ def amsgrad(
 ) -> GradientTransformation:
     """Adam whose divisor never shrinks. See `scale_by_amsgrad`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.amsgrad(0.5), jnp.array([-30.0, 0.02])
         >>> tx.update(g, tx.init(g))[0].round(3)
         Array([ 0.5, -0.5], dtype=float32)
@@ -178,7 +178,7 @@ def radam(
 ) -> GradientTransformation:
     """Adam with a warm-up of its own, which starts as momentum SGD. See `scale_by_radam`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.radam(0.5, b1=0.5), jnp.array([30.0])
         >>> tx.update(g, tx.init(g))[0]
         Array([-15.], dtype=float32)
@@ -203,7 +203,7 @@ def yogi(
 ) -> GradientTransformation:
     """Adam whose second moment falls slowly when gradients become small. See `scale_by_yogi`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.yogi(0.5), jnp.array([-30.0, 20.0])
         >>> tx.update(g, tx.init(g))[0].round(3)
         Array([ 0.5, -0.5], dtype=float32)

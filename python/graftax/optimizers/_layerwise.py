@@ -34,7 +34,7 @@ def lamb(
     Reference:
         You et al., 2020, "Large batch optimization for deep learning: training BERT in 76 minutes".
 
-    Example:
+    Examples:
         >>> tx, p = gx.lamb(0.5), jnp.array([3.0, 4.0])
         >>> tx.update(jnp.array([-8.0, 0.0]), tx.init(p), p)[0].round(3).max()
         Array(2.5, dtype=float32)
@@ -61,7 +61,7 @@ def novograd(
 ) -> GradientTransformation:
     """Momentum SGD on gradients divided by their leaf's recent norm. See `scale_by_novograd`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.novograd(0.5), jnp.array([-8.0])
         >>> tx.update(g, tx.init(g), g)[0].round(3)
         Array([0.5], dtype=float32)
@@ -92,7 +92,7 @@ def fromage(learning_rate: Rate, min_norm: NonNegative = 1e-6) -> GradientTransf
         Bernstein et al., 2020, "On the distance between two neural networks and the stability of
         learning".
 
-    Example:
+    Examples:
         >>> tx, p = gx.fromage(0.75), jnp.array([5.0, 0.0])
         >>> updates, _ = tx.update(jnp.array([0.0, -1.0]), tx.init(p), p)
         >>> [round(x, 3) for x in gx.apply_updates(p, updates).tolist()]

@@ -32,7 +32,7 @@ def lbfgs(
     Reference:
         Liu and Nocedal, 1989, "On the limited memory BFGS method for large scale optimization".
 
-    Example:
+    Examples:
         >>> def loss(p):
         ...     return jnp.sum(jnp.array([1.0, 100.0]) * (p - 3) ** 2)
         >>> tx, p = gx.lbfgs(), jnp.zeros(2)

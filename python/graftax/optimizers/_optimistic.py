@@ -18,7 +18,7 @@ def optimistic_gradient_descent(
 
     See `scale_by_optimistic_gradient`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.optimistic_gradient_descent(0.5), jnp.array([1.0])
         >>> _, state = tx.update(g, tx.init(g))
         >>> tx.update(3 * g, state)[0]
@@ -69,7 +69,7 @@ def optimistic_adam_v2(
     Reference:
         Daskalakis et al., 2018, "Training GANs with optimism".
 
-    Example:
+    Examples:
         >>> tx, g = gx.optimistic_adam_v2(0.5, b1=0.0), jnp.array([3.0])
         >>> _, state = tx.update(g, tx.init(g))
         >>> tx.update(-g, state)[0].round(2)
@@ -104,7 +104,7 @@ def optimistic_adam(
 
     `optimism` is the learning rate by default. For a schedule, use `optimistic_adam_v2`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.optimistic_adam(0.5, 0.25, b1=0.0), jnp.array([3.0])
         >>> _, state = tx.update(g, tx.init(g))
         >>> tx.update(-g, state)[0].round(2)

@@ -21,7 +21,7 @@ def polyak_sgd(
     `scaling` is a number or a schedule. As it comes first, it is part of the norm: a step that
     `max_learning_rate` does not cap is `-g * (value - f_min) / (scaling * |g|^2)`.
 
-    Example:
+    Examples:
         >>> tx, p = gx.polyak_sgd(), jnp.array([3.0])
         >>> tx.update(2 * p, tx.init(p), value=9.0)[0]
         Array([-1.5], dtype=float32)

@@ -38,7 +38,7 @@ def rmsprop(
     Reference:
         Tieleman and Hinton, 2012, "Neural networks for machine learning", lecture 6.5.
 
-    Example:
+    Examples:
         >>> tx, g = gx.rmsprop(0.25, decay=0.75), jnp.array([8.0])
         >>> tx.update(g, tx.init(g))[0]
         Array([-0.5], dtype=float32)
@@ -89,7 +89,7 @@ def adafactor(
     Reference:
         Shazeer and Stern, 2018, "Adafactor: adaptive learning rates with sublinear memory cost".
 
-    Example:
+    Examples:
         >>> tx, p = gx.adafactor(0.25), jnp.array([2.0, -2.0])
         >>> tx.update(p, tx.init(p), p)[0]
         Array([-0.5,  0.5], dtype=float32)

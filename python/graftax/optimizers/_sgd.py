@@ -30,7 +30,7 @@ def sgd(
         nesterov: Use Nesterov's momentum.
         accumulator_dtype: The momentum's dtype. By default, the parameter's.
 
-    Example:
+    Examples:
         >>> tx, p = gx.sgd(0.25), jnp.array([1.0])
         >>> updates, state = tx.update(2 * p, tx.init(p))
         >>> gx.apply_updates(p, updates)
@@ -53,7 +53,7 @@ def noisy_sgd(
 ) -> GradientTransformation:
     """Gradient descent on gradients with fading Gaussian noise. See `add_noise`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.noisy_sgd(0.5, eta=1.0, key=0), jnp.zeros(10_000)
         >>> round(float(tx.update(g, tx.init(g))[0].std()), 1)
         0.5
@@ -90,7 +90,7 @@ def lars(
     Reference:
         You et al., 2017, "Large batch training of convolutional networks".
 
-    Example:
+    Examples:
         >>> tx, p = gx.lars(1.0, trust_coefficient=0.5), jnp.array([3.0, 4.0])
         >>> tx.update(jnp.array([0.0, 8.0]), tx.init(p), p)[0]
         Array([ 0. , -2.5], dtype=float32)

@@ -17,7 +17,7 @@ def sign_sgd(learning_rate: Rate) -> GradientTransformation:
     Reference:
         Bernstein et al., 2018, "signSGD: compressed optimisation for non-convex problems".
 
-    Example:
+    Examples:
         >>> tx, g = gx.sign_sgd(0.5), jnp.array([-30.0, 0.02])
         >>> tx.update(g, tx.init(g))[0]
         Array([ 0.5, -0.5], dtype=float32)
@@ -31,7 +31,7 @@ def signum(
 ) -> GradientTransformation:
     """`sign_sgd` on a moving average of the gradient, with the decay `beta`. See `ema`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.signum(0.5), jnp.array([8.0])
         >>> _, state = tx.update(g, tx.init(g))
         >>> tx.update(-g / 2, state)[0]
@@ -54,7 +54,7 @@ def lion(
 
     Only the parameters that `mask` picks decay. By default, all do.
 
-    Example:
+    Examples:
         >>> tx, p = gx.lion(0.5, weight_decay=0.5), jnp.ones(1)
         >>> tx.update(30 * p, tx.init(p), p)[0]
         Array([-0.75], dtype=float32)
@@ -76,7 +76,7 @@ def rprop(
 ) -> GradientTransformation:
     """Descend with a step size for each element, for full-batch gradients. See `scale_by_rprop`.
 
-    Example:
+    Examples:
         >>> tx, g = gx.rprop(0.25), jnp.array([7.0])
         >>> _, state = tx.update(g, tx.init(g))
         >>> tx.update(g, state)[0]

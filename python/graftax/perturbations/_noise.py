@@ -24,7 +24,7 @@ class Noise(Protocol):
 class Normal:
     """The standard normal distribution.
 
-    Example:
+    Examples:
         >>> float(gx.perturbations.Normal().log_prob(jnp.array(2.0)))
         -2.0
     """
@@ -44,7 +44,7 @@ class Normal:
 class Gumbel:
     """The standard Gumbel distribution. Under it, a perturbed argmax is a softmax.
 
-    Example:
+    Examples:
         >>> float(gx.perturbations.Gumbel().log_prob(jnp.array(0.0)))
         -1.0
     """

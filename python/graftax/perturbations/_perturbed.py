@@ -71,7 +71,7 @@ def make_perturbed_fun(
         Berthet et al., 2020, "Learning with differentiable perturbed optimizers". Foerster et al.,
         2018, "DiCE: the infinitely differentiable Monte Carlo estimator".
 
-    Example:
+    Examples:
         >>> step = gx.perturbations.make_perturbed_fun(
         ...     lambda x: x > 0, 10_000, sigma=1.0, noise=gx.perturbations.Normal()
         ... )

@@ -43,7 +43,7 @@ def _clip(projection: str, tree: PyTree, lower: list[Any], upper: list[Any]) -> 
 def projection_non_negative(tree: PyTree) -> PyTree:
     """Project onto `{p: p >= 0}`.
 
-    Example:
+    Examples:
         >>> gx.projections.projection_non_negative(jnp.array([-1.0, 2.0]))
         Array([0., 2.], dtype=float32)
     """
@@ -58,7 +58,7 @@ def projection_box(tree: PyTree, lower: PyTree, upper: PyTree) -> PyTree:
         lower: One bound for all leaves, or a tree with one for each. None is no bound.
         upper: Likewise.
 
-    Example:
+    Examples:
         >>> gx.projections.projection_box({"w": jnp.array([-3.0, 0.5, 3.0])}, -1.0, {"w": 2.0})
         {'w': Array([-1. ,  0.5,  2. ], dtype=float32)}
     """
@@ -70,7 +70,7 @@ def projection_box(tree: PyTree, lower: PyTree, upper: PyTree) -> PyTree:
 def projection_hypercube(tree: PyTree, scale: PyTree = 1) -> PyTree:
     """Project onto `{p: 0 <= p <= scale}`. `scale` is shared, or a tree with one for each leaf.
 
-    Example:
+    Examples:
         >>> gx.projections.projection_hypercube(jnp.array([-3.0, 0.5, 3.0]))
         Array([0. , 0.5, 1. ], dtype=float32)
     """
@@ -81,7 +81,7 @@ def projection_hypercube(tree: PyTree, scale: PyTree = 1) -> PyTree:
 def projection_linf_ball(tree: PyTree, scale: PyTree = 1) -> PyTree:
     """Project onto `{p: max |p| <= scale}`.
 
-    Example:
+    Examples:
         >>> gx.projections.projection_linf_ball(jnp.array([-3.0, 0.5]), 2.0)
         Array([-2. ,  0.5], dtype=float32)
     """

@@ -16,7 +16,7 @@ def projection_l2_sphere(tree: PyTree, scale: Radius = 1) -> PyTree:
     The origin is as near to one point of the sphere as to any other. It goes to the one whose
     entries are equal and positive.
 
-    Example:
+    Examples:
         >>> gx.projections.projection_l2_sphere(jnp.array([3.0, 4.0]), 10.0)
         Array([6., 8.], dtype=float32)
     """
@@ -34,7 +34,7 @@ def projection_l2_sphere(tree: PyTree, scale: Radius = 1) -> PyTree:
 def projection_l2_ball(tree: PyTree, scale: NonNegative = 1) -> PyTree:
     """Project all leaves together onto `{p: ||p|| <= scale}`.
 
-    Example:
+    Examples:
         >>> gx.projections.projection_l2_ball(jnp.array([3.0, 4.0]), 2.5)
         Array([1.5, 2. ], dtype=float32)
     """

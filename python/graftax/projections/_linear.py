@@ -40,7 +40,7 @@ def _along(
 def projection_vector(x: PyTree, a: PyTree) -> PyTree:
     """Project onto the line through 0 and `a`: `a <a, x> / <a, a>`, and 0 if `a` is 0.
 
-    Example:
+    Examples:
         >>> gx.projections.projection_vector(jnp.array([3.0, 4.0]), jnp.array([2.0, 0.0]))
         Array([3., 0.], dtype=float32)
     """
@@ -50,7 +50,7 @@ def projection_vector(x: PyTree, a: PyTree) -> PyTree:
 def projection_hyperplane(x: PyTree, a: PyTree, b: ArrayLike) -> PyTree:
     """Project onto `{p: <a, p> = b}`. If `a` is 0, `x` stays where it is.
 
-    Example:
+    Examples:
         >>> gx.projections.projection_hyperplane(jnp.array([3.0, 4.0]), jnp.array([2.0, 0.0]), 2.0)
         Array([1., 4.], dtype=float32)
     """
@@ -60,7 +60,7 @@ def projection_hyperplane(x: PyTree, a: PyTree, b: ArrayLike) -> PyTree:
 def projection_halfspace(x: PyTree, a: PyTree, b: ArrayLike) -> PyTree:
     """Project onto `{p: <a, p> <= b}`. If `a` is 0, `x` stays where it is.
 
-    Example:
+    Examples:
         >>> gx.projections.projection_halfspace(jnp.array([3.0, 4.0]), jnp.array([0.0, 1.0]), 2.0)
         Array([3., 2.], dtype=float32)
     """

@@ -64,7 +64,7 @@ def projection_simplex(tree: PyTree, scale: Radius = 1) -> PyTree:
         Duchi et al., 2008, "Efficient projections onto the l1-ball for learning in high
         dimensions".
 
-    Example:
+    Examples:
         >>> gx.projections.projection_simplex(jnp.array([2.0, 1.5, -1.0]))
         Array([0.75, 0.25, 0.  ], dtype=float32)
     """
@@ -74,7 +74,7 @@ def projection_simplex(tree: PyTree, scale: Radius = 1) -> PyTree:
 def projection_l1_sphere(tree: PyTree, scale: Radius = 1) -> PyTree:
     """Project all leaves together onto `{p: sum |p| = scale}`. A zero that must move goes up.
 
-    Example:
+    Examples:
         >>> gx.projections.projection_l1_sphere(jnp.array([-0.5, 0.0]))
         Array([-0.75,  0.25], dtype=float32)
     """
@@ -85,7 +85,7 @@ def projection_l1_sphere(tree: PyTree, scale: Radius = 1) -> PyTree:
 def projection_l1_ball(tree: PyTree, scale: NonNegative = 1) -> PyTree:
     """Project all leaves together onto `{p: sum |p| <= scale}`.
 
-    Example:
+    Examples:
         >>> gx.projections.projection_l1_ball(jnp.array([-2.0, 1.5, 0.5]))
         Array([-0.75,  0.25,  0.  ], dtype=float32)
     """

@@ -10,7 +10,7 @@ from graftax.schedules._formula import Constant
 def constant_schedule(value: RealOrInfinite) -> Schedule:
     """Return `value` itself at every step.
 
-    Example:
+    Examples:
         >>> gx.schedules.constant_schedule(4)(1000)
         4
     """

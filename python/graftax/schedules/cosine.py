@@ -29,7 +29,7 @@ def cosine_decay_schedule(
 
     Reference: Loshchilov and Hutter, "SGDR: Stochastic Gradient Descent with Warm Restarts", 2017.
 
-    Example:
+    Examples:
         >>> schedule = gx.schedules.cosine_decay_schedule(1.0, 100, alpha=0.1)
         >>> [round(float(schedule(step)), 3) for step in (0, 50, 100, 200)]
         [1.0, 0.55, 0.1, 0.1]
@@ -57,7 +57,7 @@ def warmup_cosine_decay_schedule(
         end_value: The value from `decay_steps` on.
         exponent: As in `cosine_decay_schedule`.
 
-    Example:
+    Examples:
         >>> schedule = gx.schedules.warmup_cosine_decay_schedule(0.0, 1.0, 10, 110)
         >>> [round(float(schedule(step)), 3) for step in (0, 5, 10, 60, 110)]
         [0.0, 0.5, 1.0, 0.5, 0.0]
@@ -83,7 +83,7 @@ def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
         cosine_kwargs: For each cycle, the arguments of `warmup_cosine_decay_schedule`. A cycle
             lasts for its `decay_steps`.
 
-    Example:
+    Examples:
         >>> cycle = dict(init_value=0.0, peak_value=1.0, warmup_steps=0, decay_steps=10)
         >>> schedule = gx.schedules.sgdr_schedule([cycle, cycle])
         >>> [round(float(schedule(step)), 3) for step in (0, 9, 10, 20)]

@@ -34,7 +34,7 @@ def exponential_decay(
         staircase: Round the exponent down, so that the value changes in jumps.
         end_value: A floor if `decay_rate` is below 1, and otherwise a ceiling.
 
-    Example:
+    Examples:
         >>> schedule = gx.schedules.exponential_decay(1.0, 2, 0.5, staircase=True)
         >>> schedule(jnp.arange(5)).tolist()
         [1.0, 1.0, 0.5, 0.5, 0.25]
@@ -58,7 +58,7 @@ def warmup_exponential_decay_schedule(
     The arguments after `warmup_steps` are those of `exponential_decay`. `transition_begin` counts
     from the end of the warm-up.
 
-    Example:
+    Examples:
         >>> schedule = gx.schedules.warmup_exponential_decay_schedule(0.0, 1.0, 2, 1, 0.5)
         >>> schedule(jnp.arange(5)).tolist()
         [0.0, 0.5, 1.0, 0.5, 0.25]

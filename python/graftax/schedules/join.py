@@ -28,7 +28,7 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[ArrayLike
         boundaries: The steps at which the second and later schedules take over, counted from the
             start of the run. Equal boundaries skip a schedule. Spare ones at the end are ignored.
 
-    Example:
+    Examples:
         >>> ramp = gx.schedules.linear_schedule(0.0, 1.0, 4)
         >>> twice = gx.schedules.join_schedules([ramp, ramp], [10])
         >>> [float(twice(step)) for step in (9, 10, 11)]

@@ -45,7 +45,7 @@ def linear_onecycle_schedule(
         div_factor: The first value is `peak_value / div_factor`.
         final_div_factor: The last value is the first value divided by this.
 
-    Example:
+    Examples:
         >>> schedule = gx.schedules.linear_onecycle_schedule(100, 1.0, final_div_factor=10)
         >>> [round(float(schedule(step)), 3) for step in (0, 30, 85, 100)]
         [0.04, 1.0, 0.04, 0.004]
@@ -74,7 +74,7 @@ def cosine_onecycle_schedule(
 
     Reference: Smith and Topin, "Super-Convergence", 2017.
 
-    Example:
+    Examples:
         >>> schedule = gx.schedules.cosine_onecycle_schedule(100, 1.0, final_div_factor=10)
         >>> [round(float(schedule(step)), 3) for step in (0, 30, 65, 100)]
         [0.04, 1.0, 0.502, 0.004]

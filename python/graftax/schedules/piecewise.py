@@ -28,7 +28,7 @@ def piecewise_constant_schedule(
         init_value: The value before the first boundary.
         boundaries_and_scales: `{step: factor}`, in any order.
 
-    Example:
+    Examples:
         >>> schedule = gx.schedules.piecewise_constant_schedule(1.0, {2: 0.5, 3: 0.5})
         >>> schedule(jnp.arange(5)).tolist()
         [1.0, 1.0, 0.5, 0.25, 0.25]
@@ -53,7 +53,7 @@ def piecewise_interpolate_schedule(
         init_value: The value at step 0.
         boundaries_and_scales: `{step: factor}`, in any order.
 
-    Example:
+    Examples:
         >>> schedule = gx.schedules.piecewise_interpolate_schedule("linear", 1.0, {2: 3, 4: 0})
         >>> schedule(jnp.arange(6)).tolist()
         [1.0, 2.0, 3.0, 1.5, 0.0, 0.0]

@@ -30,7 +30,7 @@ def linear_schedule(
             `init_value`. For a warm-up that may have 0 steps, use `warmup_constant_schedule`.
         transition_begin: The step at which the ramp starts. A negative one counts as 0.
 
-    Example:
+    Examples:
         >>> schedule = gx.schedules.linear_schedule(1.0, 0.0, 4, transition_begin=1)
         >>> schedule(jnp.arange(7)).tolist()
         [1.0, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
@@ -57,7 +57,7 @@ def polynomial_schedule(
         transition_steps: The steps that `x` takes. 0 or less keeps the value at `init_value`.
         transition_begin: The step at which `x` is 0. A negative one counts as 0.
 
-    Example:
+    Examples:
         >>> gx.schedules.polynomial_schedule(1.0, 0.0, 2, 4)(jnp.arange(5)).tolist()
         [1.0, 0.5625, 0.25, 0.0625, 0.0]
     """
@@ -75,7 +75,7 @@ def warmup_constant_schedule(init_value: Real, peak_value: Real, warmup_steps: S
 
     Reference: Goyal et al., "Accurate, Large Minibatch SGD", 2017.
 
-    Example:
+    Examples:
         >>> gx.schedules.warmup_constant_schedule(0.0, 1.0, 2)(jnp.arange(4)).tolist()
         [0.0, 0.5, 1.0, 1.0]
     """

@@ -92,7 +92,7 @@ def diff(a: OptState, b: OptState) -> Report:
     Either may be a raw checkpoint, or hold `ShapeDtypeStruct`s. The report is false if nothing
     differs, and shows as a table in a notebook.
 
-    Example:
+    Examples:
         >>> state = gx.adam(1e-3).init({"w": jnp.ones(2)})
         >>> gx.diff(state, gx.set_step_count(state, 5))
         1 difference
@@ -118,7 +118,7 @@ def check_state(tx: GradientTransformation, state: OptState, params: Params) -> 
 
     Classes are compared too, unless `state` is a raw checkpoint. Only shapes are read.
 
-    Example:
+    Examples:
         >>> tx, params = gx.adam(1e-3), {"w": jnp.ones(2)}
         >>> gx.check_state(tx, tx.init(params), params)
     """

@@ -26,7 +26,7 @@ def describe(state: OptState) -> Report:
     Repeated layers share a line. The state may be a raw checkpoint, or hold `ShapeDtypeStruct`s.
     The report shows as a table in a notebook.
 
-    Example:
+    Examples:
         >>> params = {f"layer_{i}": jnp.ones((50, 5)) for i in range(12)}
         >>> gx.describe(gx.sgd(0.1, momentum=0.9).init(params))
         12 arrays, 12 kB

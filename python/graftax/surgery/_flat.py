@@ -20,7 +20,7 @@ def to_flat(state: OptState) -> dict[str, Array]:
 
     A PRNG key is stored as its integers. No other array is copied.
 
-    Example:
+    Examples:
         >>> list(gx.to_flat(gx.adam(1e-3).init({"w": jnp.ones(2)})))
         ['0/count', '0/mu/w', '0/nu/w']
     """
@@ -52,7 +52,7 @@ def from_flat(flat: Mapping[str, Any], like: OptState) -> OptState:
     Raises:
         SurgeryError: An array is missing, is left over, or has another shape or dtype.
 
-    Example:
+    Examples:
         >>> state = gx.adam(1e-3).init({"w": jnp.ones(2)})
         >>> gx.from_flat(gx.to_flat(state), like=state)[0].mu
         {'w': Array([0., 0.], dtype=float32)}

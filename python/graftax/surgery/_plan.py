@@ -156,7 +156,7 @@ def plan_migration(
 ) -> Plan:
     """Work out what `migrate` would do, from shapes alone. It takes the same arguments.
 
-    Example:
+    Examples:
         >>> tx, old = gx.sgd(0.1, momentum=0.9), {"body": jnp.ones(4)}
         >>> plan = gx.plan_migration(tx, tx.init(old), old, {**old, "head": jnp.ones(2)})
         >>> plan.kept, plan.fresh
@@ -196,7 +196,7 @@ def migrate(
         SurgeryError: Learned state would be lost, an edit does not fit, or the mesh does not
             divide a parameter.
 
-    Example:
+    Examples:
         >>> tx, old, new = gx.sgd(0.1, momentum=0.9), {"w": jnp.ones(2)}, {"w": jnp.ones(3)}
         >>> _, state = tx.update(old, tx.init(old))
         >>> gx.migrate(tx, state, old, new, gx.surgery.Resize("w"))[0].trace

@@ -36,7 +36,7 @@ def state_shardings(
     Raises:
         SurgeryError: The mesh does not divide a parameter, or `shard_over` a larger slot.
 
-    Example:
+    Examples:
         >>> mesh = jax.make_mesh((1,), ("model",))
         >>> params = jax.device_put(jnp.ones((4, 2)), jax.NamedSharding(mesh, jax.P("model")))
         >>> tuple(gx.state_shardings(gx.adam(1e-3), params)[0].mu.spec)
@@ -59,7 +59,7 @@ def init_sharded(
 ) -> OptState:
     """Return `tx.init(params)` with the shardings of `state_shardings`, made shard by shard.
 
-    Example:
+    Examples:
         >>> mesh = jax.make_mesh((1,), ("data",))
         >>> params = jax.device_put(jnp.ones((2, 4)), jax.NamedSharding(mesh, jax.P()))
         >>> tuple(gx.init_sharded(gx.adam(1e-3), params, shard_over="data")[0].mu.sharding.spec)

@@ -49,7 +49,7 @@ def check_transformation(
         extra_args: Gives the keyword arguments of `update`, from the loss function and the
             parameters: `lambda loss, params: {"value": loss(params)}`.
 
-    Example:
+    Examples:
         >>> aliasing = gx.GradientTransformation(lambda p: p, lambda g, state, p=None: (g, state))
         >>> try:
         ...     gx.testing.check_transformation(aliasing, clauses=[4])

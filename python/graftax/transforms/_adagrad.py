@@ -45,7 +45,7 @@ def scale_by_rss(
         Duchi et al., 2011, "Adaptive subgradient methods for online learning and stochastic
         optimization".
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_rss(12.0), jnp.array([2.0])
         >>> tx.update(g, tx.init(g))[0]
         Array([0.5], dtype=float32)
@@ -90,7 +90,7 @@ def scale_by_adadelta(
     Reference:
         Zeiler, 2012, "ADADELTA: an adaptive learning rate method".
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_adadelta(rho=0.25, eps=1.0), jnp.array([2.0])
         >>> tx.update(g, tx.init(g))[0]
         Array([1.], dtype=float32)

@@ -103,7 +103,7 @@ def scale_by_adam(
     Reference:
         Kingma and Ba, 2015, "Adam: a method for stochastic optimization".
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_adam(), jnp.array([-30.0, 0.02])
         >>> tx.update(g, tx.init(g))[0].round(3)
         Array([-1.,  1.], dtype=float32)

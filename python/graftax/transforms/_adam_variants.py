@@ -45,7 +45,7 @@ def scale_by_adamax(
     Reference:
         Kingma and Ba, 2015, "Adam: a method for stochastic optimization", section 7.1.
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_adamax(), jnp.array([-30.0, 0.02])
         >>> tx.update(g, tx.init(g))[0].round(3)
         Array([-1.,  1.], dtype=float32)
@@ -92,7 +92,7 @@ def scale_by_yogi(
     Reference:
         Zaheer et al., 2018, "Adaptive methods for nonconvex optimization".
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_yogi(b2=0.75, initial_accumulator_value=10.0), jnp.array([2.0])
         >>> tx.update(g, tx.init(g))[1].nu
         Array([9.], dtype=float32)
@@ -170,7 +170,7 @@ def scale_by_radam(
     Reference:
         Liu et al., 2020, "On the variance of the adaptive learning rate and beyond".
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_radam(b1=0.5), jnp.array([30.0])
         >>> tx.update(g, tx.init(g))[0]
         Array([30.], dtype=float32)

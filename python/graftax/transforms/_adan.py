@@ -81,7 +81,7 @@ def scale_by_adan(
         Xie et al., 2022, "Adan: adaptive Nesterov momentum algorithm for faster optimizing deep
         models".
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_adan(), jnp.array([-30.0, 0.02])
         >>> tx.update(g, tx.init(g))[0].round(3)
         Array([-1.,  1.], dtype=float32)

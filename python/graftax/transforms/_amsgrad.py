@@ -75,7 +75,7 @@ def scale_by_amsgrad(
     Reference:
         Reddi et al., 2018, "On the convergence of Adam and beyond".
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_amsgrad(b1=0.0, b2=0.0), jnp.array([4.0])
         >>> _, state = tx.update(g, tx.init(g))
         >>> tx.update(g / 2, state)[0]

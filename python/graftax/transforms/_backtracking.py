@@ -72,7 +72,7 @@ def scale_by_backtracking_linesearch(
         Vaswani et al., 2019, "Painless stochastic gradient: interpolation, line-search, and
         convergence rates".
 
-    Example:
+    Examples:
         >>> def loss(p):
         ...     return 2 * p**2
         >>> tx, p = gx.scale_by_backtracking_linesearch(10, decrease_factor=0.5), jnp.array(1.0)

@@ -68,7 +68,7 @@ def scale_by_belief(
         Zhuang et al., 2020, "AdaBelief optimizer: adapting stepsizes by the belief in observed
         gradients".
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_belief(b1=0.5), jnp.array([3.0])
         >>> tx.update(g, tx.init(g))[0].round(3)
         Array([2.], dtype=float32)

@@ -23,7 +23,7 @@ def _clip(g: Array, *, limit: Array) -> Array:
 def clip(max_delta: NonNegative) -> GradientTransformation:
     """Clip each element to `[-max_delta, max_delta]`; real and imaginary parts apart.
 
-    Example:
+    Examples:
         >>> gx.clip(1.0).update(jnp.array([-3.0, 0.5]), gx.EmptyState())[0]
         Array([-1. ,  0.5], dtype=float32)
     """
@@ -38,7 +38,7 @@ def _squares(g: Array) -> Array:
 def global_norm(updates: Updates) -> Array:
     """The L2 norm of all leaves together, computed and returned in float32 or wider.
 
-    Example:
+    Examples:
         >>> float(gx.global_norm({"a": jnp.array([3.0]), "b": jnp.array([4.0])}))
         5.0
     """
@@ -53,7 +53,7 @@ def clip_by_global_norm(max_norm: NonNegative) -> GradientTransformation:
     Reference:
         Pascanu et al., 2013, "On the difficulty of training recurrent neural networks".
 
-    Example:
+    Examples:
         >>> gx.clip_by_global_norm(2.5).update(jnp.array([3.0, 4.0]), gx.EmptyState())[0]
         Array([1.5, 2. ], dtype=float32)
     """
@@ -75,7 +75,7 @@ def _clip_rms(g: Array, *, limit: Array) -> Array:
 def clip_by_block_rms(threshold: NonNegative) -> GradientTransformation:
     """Shrink each leaf so that its root mean square is at most `threshold`.
 
-    Example:
+    Examples:
         >>> gx.clip_by_block_rms(1.0).update(jnp.array([4.0, -4.0]), gx.EmptyState())[0]
         Array([ 1., -1.], dtype=float32)
     """

@@ -23,7 +23,7 @@ def _nonnegative(g: Array, p: Array) -> Array:
 def keep_params_nonnegative() -> GradientTransformation:
     """Change any step that would end below zero to end at zero. Put it last in a chain.
 
-    Example:
+    Examples:
         >>> steps, p = jnp.array([-3.0, -0.5]), jnp.ones(2)
         >>> gx.keep_params_nonnegative().update(steps, gx.EmptyState(), p)[0]
         Array([-1. , -0.5], dtype=float32)
@@ -47,7 +47,7 @@ def _zero_nans(g: Array, found_nan: Array) -> tuple[Array, Array]:
 def zero_nans() -> GradientTransformation:
     """Replace NaNs with zeros, and record in the state which leaves had any. Infinities pass.
 
-    Example:
+    Examples:
         >>> tx, g = gx.zero_nans(), jnp.array([jnp.nan, 2.0])
         >>> updates, state = tx.update(g, tx.init(g))
         >>> updates.tolist(), bool(state.found_nan)

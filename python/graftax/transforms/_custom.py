@@ -46,7 +46,7 @@ def _refuse_broadcasts(given: Columns, params: Params) -> None:
 def stateless(f: Callable[[Updates, Params | None], Updates]) -> GradientTransformation:
     """The transformation that returns `f(updates, params)`. `params` may be None.
 
-    Example:
+    Examples:
         >>> tx = gx.stateless(lambda updates, params: updates + params / 2)
         >>> tx.update(jnp.ones(1), gx.EmptyState(), jnp.ones(1))[0]
         Array([1.5], dtype=float32)
@@ -58,7 +58,7 @@ def stateless(f: Callable[[Updates, Params | None], Updates]) -> GradientTransfo
 def stateless_with_tree_map(f: Callable[[Array, Array | None], Array]) -> GradientTransformation:
     """The transformation that returns `f(update, param)` for each leaf. `param` may be None.
 
-    Example:
+    Examples:
         >>> tx = gx.stateless_with_tree_map(lambda update, param: jnp.sign(update))
         >>> tx.update({"w": jnp.array([-3.0, 2.0])}, gx.EmptyState())[0]
         {'w': Array([-1.,  1.], dtype=float32)}

@@ -51,7 +51,7 @@ def add_decayed_weights(weight_decay: Rate = 0.0, mask: MaskOrFn = None) -> Grad
         weight_decay: A number or a schedule.
         mask: Which parameters decay, as for `masked`. By default, all.
 
-    Example:
+    Examples:
         >>> gx.add_decayed_weights(0.5).update(jnp.zeros(1), gx.EmptyState(), jnp.ones(1))[0]
         Array([0.5], dtype=float32)
     """

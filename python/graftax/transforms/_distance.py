@@ -96,7 +96,7 @@ def scale_by_distance_over_gradients(
     Reference:
         Ivgi et al., 2023, "DoG is SGD's best friend: a parameter-free dynamic step size schedule".
 
-    Example:
+    Examples:
         >>> tx, p = gx.scale_by_distance_over_gradients(0.25), jnp.array([1.0])
         >>> tx.update(8 * p, tx.init(p), p)[0]
         Array([0.5], dtype=float32)

@@ -44,7 +44,7 @@ def apply_every(k: _Period = 1, *, accumulator_dtype: Dtype = None) -> GradientT
         k: The number of steps in a window.
         accumulator_dtype: The dtype of the sum. By default, the parameter's.
 
-    Example:
+    Examples:
         >>> tx, g = gx.apply_every(2), jnp.ones(1)
         >>> first, state = tx.update(g, tx.init(g))
         >>> first.tolist(), tx.update(g, state)[0].tolist()

@@ -140,7 +140,7 @@ def scale_by_factored_rms(
     Reference:
         Shazeer and Stern, 2018, "Adafactor: adaptive learning rates with sublinear memory cost".
 
-    Example:
+    Examples:
         >>> state = gx.scale_by_factored_rms().init(jnp.ones((256, 1024)))
         >>> state.v_row.shape, state.v_col.shape
         ((256,), (1024,))

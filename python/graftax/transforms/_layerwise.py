@@ -31,7 +31,7 @@ def scale_by_trust_ratio(
     Reference:
         You et al., 2017, "Large batch training of convolutional networks".
 
-    Example:
+    Examples:
         >>> g, p = jnp.array([0.0, 8.0]), jnp.array([3.0, 4.0])
         >>> gx.scale_by_trust_ratio().update(g, gx.EmptyState(), p)[0]
         Array([0., 5.], dtype=float32)
@@ -48,7 +48,7 @@ def _by_size(g: Array, p: Array, *, floor: Array, mean: bool) -> Array:
 def scale_by_param_block_rms(min_scale: NonNegative = 1e-3) -> GradientTransformation:
     """Multiply each leaf by its parameter's root mean square, or by `min_scale` if that is more.
 
-    Example:
+    Examples:
         >>> g, p = jnp.ones(2), jnp.array([3.0, -3.0])
         >>> gx.scale_by_param_block_rms().update(g, gx.EmptyState(), p)[0]
         Array([3., 3.], dtype=float32)
@@ -60,7 +60,7 @@ def scale_by_param_block_rms(min_scale: NonNegative = 1e-3) -> GradientTransform
 def scale_by_param_block_norm(min_scale: NonNegative = 1e-3) -> GradientTransformation:
     """Multiply each leaf by its parameter's L2 norm, or by `min_scale` if that is more.
 
-    Example:
+    Examples:
         >>> g, p = jnp.ones(2), jnp.array([3.0, 4.0])
         >>> gx.scale_by_param_block_norm().update(g, gx.EmptyState(), p)[0]
         Array([5., 5.], dtype=float32)

@@ -171,7 +171,7 @@ def scale_by_lbfgs(
     Reference:
         Nocedal and Wright, 2006, "Numerical Optimization", algorithms 7.4 and 7.5.
 
-    Example:
+    Examples:
         >>> tx, p = gx.scale_by_lbfgs(), jnp.array([1.0])
         >>> _, state = tx.update(4 * p, tx.init(p), p)
         >>> tx.update(4 * (p / 2), state, p / 2)[0]  # Newton's step for 2 * p**2

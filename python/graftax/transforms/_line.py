@@ -132,7 +132,7 @@ def value_and_grad_from_state(value_fn: Callable[..., Any]) -> Callable[..., tup
         A function `(params, *args, state, **kwargs) -> (value, grad)`. The other arguments go to
         `value_fn`.
 
-    Example:
+    Examples:
         >>> def loss(p):
         ...     return jnp.sum((p - 3) ** 2)
         >>> p = jnp.zeros(1)

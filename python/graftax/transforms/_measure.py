@@ -41,7 +41,7 @@ def snapshot(measure_name: str, measure: Callable[[Updates], PyTree]) -> Gradien
 
     Before the first update, the state holds `measure(params)`.
 
-    Example:
+    Examples:
         >>> tx = gx.chain(gx.clip(1.0), gx.snapshot("peak", jnp.max))
         >>> _, state = tx.update(jnp.array([0.5, 4.0]), tx.init(jnp.zeros(2)))
         >>> float(gx.tree.get(state, "peak"))
@@ -70,7 +70,7 @@ def measure_with_ema(
 
     The other arguments are those of `ema`.
 
-    Example:
+    Examples:
         >>> tx = gx.monitor({"peak": gx.measure_with_ema(jnp.max, 0.5, debias=False)})
         >>> _, state = tx.update(jnp.array([1.0, 4.0]), tx.init(jnp.zeros(2)))
         >>> state.measurements

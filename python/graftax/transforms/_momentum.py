@@ -41,7 +41,7 @@ def trace(
     Reference:
         Sutskever et al., 2013, "On the importance of initialization and momentum in deep learning".
 
-    Example:
+    Examples:
         >>> tx, g = gx.trace(0.5), jnp.ones(1)
         >>> _, state = tx.update(g, tx.init(g))
         >>> tx.update(g, state)[0]
@@ -80,7 +80,7 @@ def ema(
         debias: Return `m / (1 - decay**t)` at step `t`, as `m` starts from zero.
         accumulator_dtype: The dtype of `m`. By default, the parameter's.
 
-    Example:
+    Examples:
         >>> tx, g = gx.ema(0.75, debias=False), jnp.ones(1)
         >>> tx.update(g, tx.init(g))[0]
         Array([0.25], dtype=float32)

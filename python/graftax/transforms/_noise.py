@@ -59,7 +59,7 @@ def add_noise(
     Reference:
         Neelakantan et al., 2015, "Adding gradient noise improves learning for very deep networks".
 
-    Example:
+    Examples:
         >>> tx, g = gx.add_noise(4.0, 0.55, key=0), jnp.zeros(10_000)
         >>> round(float(tx.update(g, tx.init(g))[0].std()), 1)
         2.0

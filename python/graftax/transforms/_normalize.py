@@ -27,7 +27,7 @@ def centralize() -> GradientTransformation:
         Yong et al., 2020, "Gradient centralization: a new optimization technique for deep neural
         networks".
 
-    Example:
+    Examples:
         >>> gx.centralize().update(jnp.array([[1.0, 3.0]]), gx.EmptyState())[0]
         Array([[-1.,  1.]], dtype=float32)
     """
@@ -45,7 +45,7 @@ def normalize_by_update_norm(
 ) -> GradientTransformation:
     """Multiply all updates by one factor, `scale_factor / (global_norm(updates) + eps)`.
 
-    Example:
+    Examples:
         >>> tx = gx.normalize_by_update_norm(2.5, eps=0.0)
         >>> tx.update(jnp.array([3.0, 4.0]), gx.EmptyState())[0]
         Array([1.5, 2. ], dtype=float32)

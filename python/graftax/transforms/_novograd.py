@@ -64,7 +64,7 @@ def scale_by_novograd(
         Ginsburg et al., 2019, "Stochastic gradient methods with layer-wise adaptive moments for
         training of deep networks".
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_novograd(), jnp.array([0.0, 8.0])
         >>> tx.update(g, tx.init(g), g)[0]
         Array([0., 1.], dtype=float32)

@@ -46,7 +46,7 @@ def scale_by_optimistic_gradient(alpha: Real = 1.0, beta: Real = 1.0) -> Gradien
         Mokhtari et al., 2019, "A unified analysis of extra-gradient and optimistic gradient methods
         for saddle point problems: proximal point approach".
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_optimistic_gradient(), jnp.array([1.0])
         >>> _, state = tx.update(g, tx.init(g))
         >>> tx.update(3 * g, state)[0]

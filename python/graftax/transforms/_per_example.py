@@ -69,7 +69,7 @@ def per_example_global_norm_clip(grads: PyTree, l2_norm_clip: ArrayLike) -> tupl
     Reference:
         Abadi et al., 2016, "Deep learning with differential privacy".
 
-    Example:
+    Examples:
         >>> total, clipped = gx.per_example_global_norm_clip(jnp.array([[4.0], [0.5]]), 1.0)
         >>> total.tolist(), int(clipped)
         ([1.5], 1)
@@ -104,7 +104,7 @@ def per_example_layer_norm_clip(
     Reference:
         McMahan et al., 2018, "Learning differentially private recurrent language models".
 
-    Example:
+    Examples:
         >>> grads = [jnp.array([4.0, 0.5])] * 4
         >>> totals, clipped = gx.per_example_layer_norm_clip(grads, 2.0)
         >>> float(totals[0]), int(clipped[0])

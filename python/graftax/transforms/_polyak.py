@@ -50,7 +50,7 @@ def scale_by_polyak(
         Loizou et al., 2021, "Stochastic Polyak step-size for SGD: an adaptive learning rate for
         fast convergence".
 
-    Example:
+    Examples:
         >>> gx.scale_by_polyak().update(jnp.array([2.0]), gx.EmptyState(), value=1.0)[0]
         Array([0.5], dtype=float32)
     """

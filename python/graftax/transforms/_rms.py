@@ -99,7 +99,7 @@ def scale_by_rms(
     Reference:
         Tieleman and Hinton, 2012, "Neural networks for machine learning", lecture 6.5.
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_rms(decay=0.75), jnp.array([8.0])
         >>> tx.update(g, tx.init(g))[0]
         Array([2.], dtype=float32)
@@ -126,7 +126,7 @@ def scale_by_stddev(
     Reference:
         Graves, 2013, "Generating sequences with recurrent neural networks".
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_stddev(decay=0.5), jnp.array([8.0])
         >>> tx.update(g, tx.init(g))[0]
         Array([2.], dtype=float32)

@@ -31,7 +31,7 @@ def multiply(g: Array, *, factor: Array, negate: bool = False) -> Array:
 def scale(step_size: Real) -> GradientTransformation:
     """Multiply updates by `step_size`.
 
-    Example:
+    Examples:
         >>> gx.scale(-0.5).update(jnp.ones(2), gx.EmptyState())[0]
         Array([-0.5, -0.5], dtype=float32)
     """
@@ -55,7 +55,7 @@ def _scheduled(schedule: Schedule, *, negate: bool) -> GradientTransformation:
 def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
     """Multiply updates by `step_size_fn(step)`. The first update is step 0.
 
-    Example:
+    Examples:
         >>> tx = gx.scale_by_schedule(lambda step: 2.0 + step)
         >>> tx.update(jnp.ones(1), tx.init(jnp.ones(1)))[0]
         Array([2.], dtype=float32)
@@ -78,7 +78,7 @@ def scale_by_learning_rate(
         learning_rate: A number or a schedule. With None, updates pass unchanged, sign included.
         flip_sign: False multiplies by `+learning_rate`.
 
-    Example:
+    Examples:
         >>> gx.scale_by_learning_rate(0.25).update(jnp.ones(1), gx.EmptyState())[0]
         Array([-0.25], dtype=float32)
     """

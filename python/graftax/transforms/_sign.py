@@ -27,7 +27,7 @@ def _sign(g: Array) -> Array:
 def scale_by_sign() -> GradientTransformation:
     """Replace each element by its sign: -1, 0 or 1.
 
-    Example:
+    Examples:
         >>> gx.scale_by_sign().update(jnp.array([-3.0, 0.0, 0.1]), gx.EmptyState())[0]
         Array([-1.,  0.,  1.], dtype=float32)
     """
@@ -76,7 +76,7 @@ def scale_by_lion(
     Reference:
         Chen et al., 2023, "Symbolic discovery of optimization algorithms".
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_lion(), jnp.array([-30.0, 0.02])
         >>> tx.update(g, tx.init(g))[0]
         Array([-1.,  1.], dtype=float32)
@@ -147,7 +147,7 @@ def scale_by_rprop(
     Reference:
         Igel and Hüsken, 2000, "Improving the Rprop learning algorithm".
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_rprop(0.25, eta_plus=2.0), jnp.array([7.0])
         >>> _, state = tx.update(g, tx.init(g))
         >>> tx.update(g, state)[1].step_sizes

@@ -58,7 +58,7 @@ def scale_by_sm3(
     Reference:
         Anil et al., 2019, "Memory-efficient adaptive optimization".
 
-    Example:
+    Examples:
         >>> tx, g = gx.scale_by_sm3(), jnp.array([[1.0, 2.0], [3.0, 0.0]])
         >>> [vector.tolist() for vector in tx.update(g, tx.init(g))[1].mu]
         [[4.0, 9.0], [9.0, 4.0]]

@@ -53,7 +53,7 @@ def unitwise_norm(x: ArrayLike, axis: _Axis = None) -> Array:
         axis: The axes that a unit spans. By default a vector is one unit, a unit of an array with
             2 or 3 axes spans the first, and a unit of one with 4 or 5 spans all but the last.
 
-    Example:
+    Examples:
         >>> gx.transforms.unitwise_norm(jnp.array([[3.0, 0.0], [4.0, 1.0]])).tolist()
         [[5.0, 1.0], [5.0, 1.0]]
     """
@@ -68,7 +68,7 @@ def unitwise_clip(
 
     All three arrays have one shape, as `unitwise_norm` gives it.
 
-    Example:
+    Examples:
         >>> g = jnp.array([3.0, 4.0])
         >>> gx.transforms.unitwise_clip(gx.transforms.unitwise_norm(g), jnp.full(2, 2.5), g)
         Array([1.5, 2. ], dtype=float32)
@@ -106,7 +106,7 @@ def adaptive_grad_clip(
     Reference:
         Brock et al., 2021, "High-performance large-scale image recognition without normalization".
 
-    Example:
+    Examples:
         >>> g, p = jnp.array([0.0, 10.0]), jnp.array([3.0, 4.0])
         >>> gx.adaptive_grad_clip(0.5).update(g, gx.EmptyState(), p)[0]
         Array([0. , 2.5], dtype=float32)

@@ -106,7 +106,7 @@ def scale_by_zoom_linesearch(
         Nocedal and Wright, 2006, "Numerical Optimization", section 3.5. Hager and Zhang, 2006,
         "Algorithm 851: CG_DESCENT, a conjugate gradient method with guaranteed descent".
 
-    Example:
+    Examples:
         >>> def loss(p):
         ...     return 2 * p**2
         >>> tx, p = gx.scale_by_zoom_linesearch(10), jnp.array(1.0)

@@ -19,7 +19,7 @@ def _total(*terms: Any) -> Any:
 def add(tree_x: PyTree, tree_y: PyTree, *other_trees: PyTree) -> PyTree:
     """Return the sum of two or more trees. A long sum of 16-bit leaves is rounded only once.
 
-    Example:
+    Examples:
         >>> gx.tree.add({"w": 1.0}, {"w": 2.0}, {"w": 4.0})
         {'w': 7.0}
     """
@@ -31,7 +31,7 @@ def add(tree_x: PyTree, tree_y: PyTree, *other_trees: PyTree) -> PyTree:
 def sub(tree_x: PyTree, tree_y: PyTree) -> PyTree:
     """Return `tree_x - tree_y`.
 
-    Example:
+    Examples:
         >>> gx.tree.sub({"w": 1.0}, {"w": 4.0})
         {'w': -3.0}
     """
@@ -41,7 +41,7 @@ def sub(tree_x: PyTree, tree_y: PyTree) -> PyTree:
 def mul(tree_x: PyTree, tree_y: PyTree) -> PyTree:
     """Return `tree_x * tree_y`, element by element.
 
-    Example:
+    Examples:
         >>> gx.tree.mul({"w": jnp.array([1.0, 2.0])}, {"w": 3.0})
         {'w': Array([3., 6.], dtype=float32)}
     """
@@ -51,7 +51,7 @@ def mul(tree_x: PyTree, tree_y: PyTree) -> PyTree:
 def div(tree_x: PyTree, tree_y: PyTree) -> PyTree:
     """Return `tree_x / tree_y`, element by element.
 
-    Example:
+    Examples:
         >>> gx.tree.div({"w": 1.0}, {"w": 4.0})
         {'w': 0.25}
     """
@@ -61,7 +61,7 @@ def div(tree_x: PyTree, tree_y: PyTree) -> PyTree:
 def scale(scalar: ArrayLike, tree: PyTree) -> PyTree:
     """Return `scalar * tree`.
 
-    Example:
+    Examples:
         >>> gx.tree.scale(0.5, {"w": 3.0})
         {'w': 1.5}
     """
@@ -75,7 +75,7 @@ def _add_scale(x: Any, y: Any, scalar: Any) -> Any:
 def add_scale(tree_x: PyTree, scalar: ArrayLike, tree_y: PyTree) -> PyTree:
     """Return `tree_x + scalar * tree_y`, and None where `tree_x` has None.
 
-    Example:
+    Examples:
         >>> gx.tree.add_scale({"w": jnp.ones(1)}, -0.25, {"w": jnp.ones(1)})
         {'w': Array([0.75], dtype=float32)}
     """
@@ -85,7 +85,7 @@ def add_scale(tree_x: PyTree, scalar: ArrayLike, tree_y: PyTree) -> PyTree:
 def where(condition: ArrayLike, tree_x: PyTree, tree_y: PyTree) -> PyTree:
     """Take `tree_x` where `condition` holds, and `tree_y` elsewhere. All leaves share it.
 
-    Example:
+    Examples:
         >>> gx.tree.where(False, {"w": jnp.ones(1)}, {"w": jnp.zeros(1)})
         {'w': Array([0.], dtype=float32)}
     """
@@ -97,7 +97,7 @@ def clip(
 ) -> PyTree:
     """Bound each element. A bound of None is left open.
 
-    Example:
+    Examples:
         >>> gx.tree.clip({"w": jnp.array([-3.0, 3.0])}, max_value=1.0)
         {'w': Array([-3.,  1.], dtype=float32)}
     """
@@ -110,7 +110,7 @@ def clip(
 def conj(tree: PyTree) -> PyTree:
     """Return the complex conjugate of each leaf.
 
-    Example:
+    Examples:
         >>> gx.tree.conj([jnp.array(1 + 2j)])[0].item()
         (1-2j)
     """
@@ -120,7 +120,7 @@ def conj(tree: PyTree) -> PyTree:
 def real(tree: PyTree) -> PyTree:
     """Return the real part of each leaf.
 
-    Example:
+    Examples:
         >>> gx.tree.real([jnp.array(1 + 2j)])[0].item()
         1.0
     """

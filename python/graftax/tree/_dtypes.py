@@ -23,7 +23,7 @@ def _cast(leaf: Any, dtype: Any) -> Any:
 def cast(tree: PyTree, dtype: DTypeLike | None) -> PyTree:
     """Convert every leaf, integers too, to `dtype`. With None, return the tree as it is.
 
-    Example:
+    Examples:
         >>> gx.tree.cast({"w": jnp.ones(1)}, jnp.bfloat16)
         {'w': Array([1], dtype=bfloat16)}
     """
@@ -35,7 +35,7 @@ def cast_like(tree: PyTree, other_tree: PyTree) -> PyTree:
 
     A leaf stays as it is if its counterpart has no dtype, as None and Python numbers have not.
 
-    Example:
+    Examples:
         >>> gx.tree.cast_like({"w": jnp.ones(1)}, {"w": jnp.zeros(1, jnp.float16)})
         {'w': Array([1.], dtype=float16)}
     """
@@ -59,7 +59,7 @@ def dtype(tree: PyTree, mixed_dtype_handler: str | None = None) -> np.dtype[Any]
             promote to. "highest" gives the one among them that all others promote to, and
             "lowest" the one that promotes to all others. With None, it is an error.
 
-    Example:
+    Examples:
         >>> gx.tree.dtype([jnp.ones(1), jnp.ones(1, jnp.float16)], "lowest")
         dtype('float16')
     """

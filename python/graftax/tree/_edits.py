@@ -21,7 +21,7 @@ def insert(tree: PyTree, path: Path, value: Any) -> PyTree:
         ValueError: The path is taken.
         TypeError: The container has fixed fields, as a NamedTuple or dataclass does.
 
-    Example:
+    Examples:
         >>> gx.tree.insert({"blocks": [1]}, "head/w", 2)
         {'blocks': [1], 'head': {'w': 2}}
     """
@@ -37,7 +37,7 @@ def remove(tree: PyTree, pattern: Pattern) -> PyTree:
         PathError: The pattern matches nothing.
         TypeError: A container has fixed fields, as a NamedTuple or dataclass does.
 
-    Example:
+    Examples:
         >>> gx.tree.remove({"a": {"w": 1, "b": 2}, "b": 3}, "**/b")
         {'a': {'w': 1}}
     """
@@ -51,7 +51,7 @@ def move(tree: PyTree, old: Pattern, new: Path) -> PyTree:
     If `old` is a pattern, all its matches move at once, and the wildcards of `new` take, in
     order, what those of `old` matched.
 
-    Example:
+    Examples:
         >>> gx.tree.move({"layer_0": 1, "layer_1": 2}, "layer_*", "blocks/*")
         {'blocks': {'0': 1, '1': 2}}
     """

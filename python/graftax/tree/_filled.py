@@ -14,7 +14,7 @@ from graftax._core.types import PyTree
 def zeros_like(tree: PyTree, dtype: DTypeLike | None = None) -> PyTree:
     """Return zeros with each leaf's shape and sharding, and its dtype unless one is given.
 
-    Example:
+    Examples:
         >>> gx.tree.zeros_like({"w": jnp.ones(2)})
         {'w': Array([0., 0.], dtype=float32)}
     """
@@ -24,7 +24,7 @@ def zeros_like(tree: PyTree, dtype: DTypeLike | None = None) -> PyTree:
 def ones_like(tree: PyTree, dtype: DTypeLike | None = None) -> PyTree:
     """Return ones with each leaf's shape and sharding, and its dtype unless one is given.
 
-    Example:
+    Examples:
         >>> gx.tree.ones_like({"w": jnp.zeros(2)}, jnp.int32)
         {'w': Array([1, 1], dtype=int32)}
     """
@@ -34,7 +34,7 @@ def ones_like(tree: PyTree, dtype: DTypeLike | None = None) -> PyTree:
 def full_like(tree: PyTree, fill_value: ArrayLike, dtype: DTypeLike | None = None) -> PyTree:
     """Return `fill_value` with each leaf's shape and sharding, and its dtype unless one is given.
 
-    Example:
+    Examples:
         >>> gx.tree.full_like({"w": jnp.zeros(2)}, 0.5)
         {'w': Array([0.5, 0.5], dtype=float32)}
     """
@@ -50,7 +50,7 @@ def full_like(tree: PyTree, fill_value: ArrayLike, dtype: DTypeLike | None = Non
 def batch_shape(tree: PyTree, shape: Sequence[int] = ()) -> PyTree:
     """Repeat each leaf along new leading axes of sizes `shape`.
 
-    Example:
+    Examples:
         >>> gx.tree.batch_shape({"w": jnp.ones(4)}, (2, 3))["w"].shape
         (2, 3, 4)
     """

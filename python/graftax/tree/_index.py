@@ -20,7 +20,7 @@ class PathIndex:
     Args:
         tree: Any pytree of the structure, an abstract one too.
 
-    Example:
+    Examples:
         >>> state = gx.inject_hyperparams(gx.sgd)(learning_rate=0.5).init(jnp.ones(2))
         >>> index = gx.tree.PathIndex(state)
         >>> state = index.set(state, learning_rate=0.25)

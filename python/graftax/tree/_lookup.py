@@ -48,7 +48,7 @@ def get_all_with_path(
         Pairs of a path and a value, outer matches first. A path is a tuple of JAX's key entries,
         with a `NamedTupleKey` for each field of a NamedTuple.
 
-    Example:
+    Examples:
         >>> gx.tree.get_all_with_path([{"lr": 1}], "lr")
         [((SequenceKey(idx=0), DictKey(key='lr')), 1)]
     """
@@ -72,7 +72,7 @@ def get(tree: PyTree, key: Any, default: Any | None = None, filtering: Filter | 
     Raises:
         PathError: Several values match. It is a `KeyError`.
 
-    Example:
+    Examples:
         >>> tx = gx.inject_hyperparams(gx.adam)(learning_rate=0.5)
         >>> float(gx.tree.get(tx.init(jnp.ones(2)), "learning_rate"))
         0.5
@@ -97,7 +97,7 @@ def set(tree: PyTree, filtering: Filter | None = None, /, **kwargs: Any) -> PyTr
         ValueError: A dtype cannot hold its new number, or, without `filtering`, the next update
             would ignore or overwrite a hyperparameter.
 
-    Example:
+    Examples:
         >>> state = gx.adam(1e-3).init({"count": jnp.ones(2)})
         >>> state = gx.tree.set(state, count=7)
         >>> int(state[0].count), state[0].mu["count"].tolist()

@@ -36,7 +36,7 @@ def map_params(
         transform_non_params: Applied to every other leaf, such as step counts.
         is_leaf: Picks the nodes, within slots, that `f` gets whole.
 
-    Example:
+    Examples:
         >>> tx = gx.scale_by_adam()
         >>> state = tx.init({"w": jnp.ones(2)})
         >>> gx.tree.map_params(tx, lambda _, axis: axis, state, {"w": "model"},

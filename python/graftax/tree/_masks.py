@@ -24,7 +24,7 @@ def mask(
     Raises:
         PathError: One of the patterns matches nothing.
 
-    Example:
+    Examples:
         >>> gx.tree.mask({"a": {"b": 0, "w": 0}, "c": 0}, "a", exclude="**/b")
         {'a': {'b': False, 'w': True}, 'c': False}
     """
@@ -48,7 +48,7 @@ def labels(params: Params, rules: Mapping[Any, Any], default: Any = None) -> PyT
     Raises:
         PathError: A pattern matches nothing, or a leaf has no label.
 
-    Example:
+    Examples:
         >>> gx.tree.labels({"embed": 0, "head": [0]}, {"head": "fast"}, default="slow")
         {'embed': 'slow', 'head': ['fast']}
     """

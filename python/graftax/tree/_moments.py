@@ -49,7 +49,7 @@ def _update(
 def update_moment(updates: Updates, moments: PyTree, decay: ArrayLike, order: ArrayLike) -> PyTree:
     """Return `decay * moments + (1 - decay) * updates**order`, and None where an update is None.
 
-    Example:
+    Examples:
         >>> gx.tree.update_moment(jnp.array([-4.0]), jnp.zeros(1), 0.75, 1)
         Array([-1.], dtype=float32)
     """
@@ -62,7 +62,7 @@ def update_moment_per_elem_norm(
 ) -> PyTree:
     """Return `decay * moments + (1 - decay) * |updates|**order`, and None where an update is None.
 
-    Example:
+    Examples:
         >>> gx.tree.update_moment_per_elem_norm(jnp.array([4j]), jnp.zeros(1), 0.75, 2)
         Array([4.], dtype=float32)
     """
@@ -82,7 +82,7 @@ def update_infinity_moment(
     Reference:
         Kingma and Ba, 2015, "Adam: a method for stochastic optimization", section 7.1.
 
-    Example:
+    Examples:
         >>> gx.tree.update_infinity_moment(jnp.array([-3.0, 1.0]), jnp.full(2, 4.0), 0.5, 0.0)
         Array([3., 2.], dtype=float32)
     """
@@ -98,7 +98,7 @@ def _debias(moment: Array, kept: Array) -> Array:
 def bias_correction(moment: PyTree, decay: ArrayLike, count: ArrayLike) -> PyTree:
     """Return `moment / (1 - decay**count)`, in each leaf's dtype. At count 0, return `moment`.
 
-    Example:
+    Examples:
         >>> gx.tree.bias_correction(jnp.array([3.0]), 0.5, 2)
         Array([4.], dtype=float32)
     """

@@ -11,7 +11,7 @@ from graftax.tree._nodes import Path, Pattern, exact_keys, matching_leaves, node
 def paths(tree: PyTree, pattern: Pattern = "**") -> list[str]:
     """List the paths of the leaves that match, in flatten order.
 
-    Example:
+    Examples:
         >>> gx.tree.paths({"head": {"w": 1, "b": 2}, "blocks": [3]})
         ['blocks/0', 'head/b', 'head/w']
     """
@@ -26,7 +26,7 @@ def at(tree: PyTree, path: Path) -> Any:
         PathError: Nothing is there.
         ValueError: The string spells two places, so a tuple of keys is needed.
 
-    Example:
+    Examples:
         >>> gx.tree.at({"blocks": [{"w": 1}]}, "blocks/0")
         {'w': 1}
     """
@@ -36,7 +36,7 @@ def at(tree: PyTree, path: Path) -> Any:
 def select(tree: PyTree, pattern: Pattern) -> dict[str, Any]:
     """Return the leaves that match, by path, in flatten order. The result may be empty.
 
-    Example:
+    Examples:
         >>> gx.tree.select({"a": {"w": 1, "b": 2}, "c": {"w": 3}}, "*/w")
         {'a/w': 1, 'c/w': 3}
     """
@@ -50,7 +50,7 @@ def replace(tree: PyTree, values: Mapping[Any, Any]) -> PyTree:
         PathError: Nothing is at one of the paths.
         ValueError: One path lies within another.
 
-    Example:
+    Examples:
         >>> gx.tree.replace({"a": [1, 2]}, {"a/1": 5})
         {'a': [1, 5]}
     """
@@ -63,7 +63,7 @@ def map_at(tree: PyTree, pattern: Pattern, fn: Callable[[Any], Any]) -> PyTree:
     Raises:
         PathError: The pattern matches nothing.
 
-    Example:
+    Examples:
         >>> gx.tree.map_at({"a": [1, 2], "b": 3}, "a", lambda x: -x)
         {'a': [-1, -2], 'b': 3}
     """

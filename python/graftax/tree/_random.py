@@ -18,7 +18,7 @@ from graftax._core.types import PyTree
 def split_key_like(rng_key: Array, target_tree: PyTree) -> PyTree:
     """Split a key into one for each leaf, in flatten order.
 
-    Example:
+    Examples:
         >>> keys = gx.tree.split_key_like(jax.random.key(0), {"a": 0.0, "b": 0.0})
         >>> bool(keys["a"] == keys["b"])
         False
@@ -41,7 +41,7 @@ def random_like(
         sampler: Called as `sampler(key, shape, dtype)`.
         dtype: The dtype of all draws. By default, each leaf's.
 
-    Example:
+    Examples:
         >>> noise = gx.tree.random_like(jax.random.key(0), {"w": jnp.zeros(10_000)})
         >>> round(float(noise["w"].std()), 1)
         1.0
@@ -64,7 +64,7 @@ def random_like(
 def unwrap_random_key_data(input_tree: PyTree) -> PyTree:
     """Replace each typed PRNG key by its integers, and leave the other leaves.
 
-    Example:
+    Examples:
         >>> gx.tree.unwrap_random_key_data({"key": jax.random.key(7), "step": 3})
         {'key': Array([0, 7], dtype=uint32), 'step': 3}
     """

@@ -77,7 +77,7 @@ def sum(tree: PyTree, associative_reduction: bool = False) -> Array:
         tree: The tree.
         associative_reduction: Add the leaves' sums in pairs, and not one after another.
 
-    Example:
+    Examples:
         >>> float(gx.tree.sum([jnp.ones((), jnp.bfloat16)] * 1000))
         1000.0
     """
@@ -93,7 +93,7 @@ def sum(tree: PyTree, associative_reduction: bool = False) -> Array:
 def vdot(tree_x: PyTree, tree_y: PyTree) -> Array:
     """Return the sum of `conj(x) * y` over all elements, in 32 bits or more.
 
-    Example:
+    Examples:
         >>> float(gx.tree.vdot([jnp.array([1.0, 2.0]), 3.0], [jnp.ones(2), 2.0]))
         9.0
     """
@@ -111,7 +111,7 @@ def norm(tree: PyTree, ord: int | str | float | None = None, squared: bool = Fal
         ord: 2 or None, 1, or infinity as a number or as "inf".
         squared: Return the square of the norm.
 
-    Example:
+    Examples:
         >>> tree = {"a": jnp.array([3.0]), "b": jnp.array([-4.0])}
         >>> [float(gx.tree.norm(tree, ord)) for ord in (1, 2, "inf")]
         [7.0, 5.0, 4.0]
@@ -138,7 +138,7 @@ def _filled_rows(tree: PyTree) -> list[tuple[Any, ...]]:
 def max(tree: PyTree) -> Array:
     """Return the largest element, or minus infinity if there is none.
 
-    Example:
+    Examples:
         >>> float(gx.tree.max([jnp.array([1.0, 5.0]), 2.0]))
         5.0
     """
@@ -148,7 +148,7 @@ def max(tree: PyTree) -> Array:
 def min(tree: PyTree) -> Array:
     """Return the smallest element, or infinity if there is none.
 
-    Example:
+    Examples:
         >>> float(gx.tree.min([jnp.array([1.0, 5.0]), 2.0]))
         1.0
     """
@@ -158,7 +158,7 @@ def min(tree: PyTree) -> Array:
 def size(tree: PyTree) -> int:
     """Return the number of elements. Only shapes are read.
 
-    Example:
+    Examples:
         >>> gx.tree.size({"kernel": jnp.ones((3, 4)), "bias": jnp.ones(4)})
         16
     """
@@ -177,7 +177,7 @@ def allclose(
         atol: The absolute tolerance.
         equal_nan: NaN is close to NaN.
 
-    Example:
+    Examples:
         >>> bool(gx.tree.allclose({"w": 1.0}, {"w": 1.001}, rtol=0.01))
         True
     """
