@@ -2,10 +2,21 @@
 
 import dataclasses
 import gc
+import os
+import platform
 import statistics
 import time
 
 import jax
+import optax
+
+
+def device():
+    """What the figures were measured on."""
+    return (
+        f"Device: {jax.devices()[0].device_kind}; {os.cpu_count()} cores, {platform.machine()}; "
+        f"Python {platform.python_version()}, jax {jax.__version__}, optax {optax.__version__}"
+    )
 
 
 @dataclasses.dataclass(frozen=True)

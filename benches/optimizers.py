@@ -38,7 +38,8 @@ def factory(lib, name):
 
 
 def names():
-    for name in [*graftax.__all__, *(f"contrib.{name}" for name in graftax.contrib.__all__)]:
+    shared = (name for name in graftax.contrib.__all__ if hasattr(optax.contrib, name))
+    for name in [*graftax.__all__, *(f"contrib.{name}" for name in shared)]:
         found = factory(graftax, name)
         takes = inspect.signature(found).parameters if inspect.isfunction(found) else ()
         if "scale_by" not in name and {"learning_rate", "max_learning_rate"} & set(takes):

@@ -4,23 +4,27 @@ A benchmark is a module of this folder with a generator `rows()` that yields `ha
 """
 
 import importlib
-import os
-import platform
 import sys
 
-import jax
-import optax
+from harness import device
 
-SUITES = ["lookup", "step", "wrappers", "packing", "scale", "muon", "surgery", "optimizers"]
+SUITES = [
+    "lookup",
+    "step",
+    "wrappers",
+    "packing",
+    "scale",
+    "muon",
+    "surgery",
+    "storage",
+    "optimizers",
+]
 
 
 def main(names):
     if unknown := set(names) - set(SUITES):
         sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from {', '.join(SUITES)}.")
-    print(
-        f"Device: {jax.devices()[0].device_kind}; {os.cpu_count()} cores, {platform.machine()}; "
-        f"Python {platform.python_version()}, jax {jax.__version__}, optax {optax.__version__}\n"
-    )
+    print(device(), end="\n\n")
     print("| Work | Result | Target | Detail |\n|---|---|---|---|")
     for name in names or SUITES:
         for row in importlib.import_module(name).rows():

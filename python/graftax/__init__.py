@@ -22,6 +22,7 @@ from graftax._core.errors import PrecisionWarning
 from graftax._core.masks import MaskedState
 from graftax._core.numerics import safe_increment
 from graftax._core.numerics import safe_increment as safe_int32_increment
+from graftax._core.quantized import Quantized
 from graftax._core.stateless import identity, set_to_zero
 from graftax._core.types import (
     ArrayTree,
@@ -46,6 +47,7 @@ from graftax._utilities.norms import safe_norm, safe_root_mean_squares
 from graftax._utilities.targets import incremental_update, periodic_update
 from graftax.combinators._accumulate import MultiSteps, MultiStepsState, ShouldSkipUpdateFunction
 from graftax.combinators._chain import chain, named_chain
+from graftax.combinators._compensated import CompensatedState, compensated
 from graftax.combinators._conditional import (
     ConditionallyMaskState,
     ConditionallyTransformState,
@@ -77,6 +79,7 @@ from graftax.combinators._partition import PartitionState, masked, partition
 from graftax.combinators._partition import PartitionState as MultiTransformState
 from graftax.combinators._partition import partition as multi_transform
 from graftax.combinators._step import set_step_count, step_count
+from graftax.combinators._store import StoredState, store_state
 from graftax.linalg._nnls import nnls
 from graftax.linalg._power import power_iteration
 from graftax.linalg._root import matrix_inverse_pth_root
@@ -235,6 +238,7 @@ __all__ = [
     "ArrayTree",
     "ClipByGlobalNormState",
     "ClipState",
+    "CompensatedState",
     "ConditionallyMaskState",
     "ConditionallyTransformState",
     "EmaState",
@@ -259,6 +263,7 @@ __all__ = [
     "Params",
     "PartitionState",
     "PrecisionWarning",
+    "Quantized",
     "ScalarOrSchedule",
     "ScaleByAdaDeltaState",
     "ScaleByAdamState",
@@ -281,6 +286,7 @@ __all__ = [
     "Schedule",
     "ShouldSkipUpdateFunction",
     "SnapshotState",
+    "StoredState",
     "TraceState",
     "TransformInitFn",
     "TransformUpdateExtraArgsFn",
@@ -313,6 +319,7 @@ __all__ = [
     "clip",
     "clip_by_block_rms",
     "clip_by_global_norm",
+    "compensated",
     "conditionally_mask",
     "conditionally_transform",
     "constant_schedule",
@@ -454,6 +461,7 @@ __all__ = [
     "stateless",
     "stateless_with_tree_map",
     "step_count",
+    "store_state",
     "surgery",
     "testing",
     "to_flat",

@@ -44,6 +44,7 @@ SETTINGS = {
     # Its momentum is a sum of about 100 gradients, and not their mean.
     "contrib.simplified_ademamix": {"learning_rate": 0.001, "alpha": 10.0},
     "contrib.schedule_free": RATE | {"base_optimizer": gx.sgd(0.03)},
+    "opt_list.nadamw_cosine": RATE | {"training_steps": 500},
 }
 
 

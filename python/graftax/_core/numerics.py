@@ -62,6 +62,17 @@ def widen(x: ArrayLike) -> Array:
     return x.astype(wide_dtype(x.dtype))
 
 
+def is_narrow(leaf: Any) -> bool:
+    """Whether a leaf is an array of floats with fewer than 32 bits."""
+    dtype = getattr(leaf, "dtype", None)
+    return dtype is not None and is_inexact(dtype) and dtype.itemsize < 4
+
+
+def widen_narrow(tree: Any) -> Any:
+    """`tree`, with those leaves in float32."""
+    return jax.tree.map(lambda x: x.astype(np.float32) if is_narrow(x) else x, tree)
+
+
 def cast_like(new: Any, old: Any) -> Any:
     """Give `new` the dtype of `old`, so that a state keeps its type from step to step."""
     have, want = jax.typeof(new), jax.typeof(old)

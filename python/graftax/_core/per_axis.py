@@ -1,4 +1,4 @@
-"""Slots that keep one vector for each axis of a parameter, or one number for a scalar."""
+"""Slots that keep one vector or one square matrix for each axis of a parameter."""
 
 import functools
 from collections.abc import Callable
@@ -9,10 +9,18 @@ import numpy as np
 from graftax._core.slots import Axes, Shape, SlotShapes
 from graftax._core.types import Params, PyTree
 
+# Not empty, because Orbax cannot save an empty array.
+UNUSED_SQUARE = (1,)
+
 
 def per_axis(shapes: SlotShapes) -> Axes:
-    """The layout of such a slot."""
+    """The layout of a slot of vectors. A scalar parameter has one number."""
     return (int(shapes.part[-1]),) if shapes.param and shapes.part else ()
+
+
+def square_per_axis(shapes: SlotShapes) -> Axes | None:
+    """The layout of a slot of matrices, in which an axis may go without."""
+    return None if shapes.own == UNUSED_SQUARE else per_axis(shapes) * 2
 
 
 def vectors(params: Params, fill: Callable[..., PyTree], container: type = tuple) -> PyTree:

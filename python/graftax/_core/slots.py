@@ -61,6 +61,8 @@ class Slot:
         history: The values of all parameters only make sense together, so the whole state starts
             again when any parameter changes.
         learned: False if training loses nothing without it.
+        derived: It is computed from other slots. An array of it that an edit would change starts as
+            `init` starts it, and the update must then compute it again.
         window: Names the field that counts how many gradients the slot has gathered. At zero, the
             slot holds nothing.
         births: The values are the counts at which entries were added.
@@ -74,6 +76,7 @@ class Slot:
     summary: Literal["sum", "max", "min"] | None = None
     history: bool = False
     learned: bool = True
+    derived: bool = False
     window: str | None = None
     births: bool = False
 

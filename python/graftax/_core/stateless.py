@@ -1,6 +1,8 @@
 """The simplest transformations, which remember nothing."""
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,6 +17,8 @@ from graftax._core.types import (
     Updates,
     init_empty_state,
 )
+
+_NOTED = contextvars.ContextVar[list[Updates] | None]("zeros", default=None)
 
 
 def of_updates(kernel: Callable[..., Updates], **shared: Any) -> GradientTransformation:
@@ -59,4 +63,22 @@ def set_to_zero() -> GradientTransformation:
         >>> gx.set_to_zero().update(jnp.ones(2), gx.EmptyState())[0]
         Array([0., 0.], dtype=float32)
     """
-    return of_updates(_zero)
+
+    def zeros(updates: Updates) -> Updates:
+        result = _zero(updates)
+        if (noted := _NOTED.get()) is not None:
+            noted.append(result)
+        return result
+
+    return of_updates(zeros)
+
+
+@contextlib.contextmanager
+def noting_zeros() -> Iterator[list[Updates]]:
+    """Collect what each `set_to_zero` returns meanwhile."""
+    noted: list[Updates] = []
+    token = _NOTED.set(noted)
+    try:
+        yield noted
+    finally:
+        _NOTED.reset(token)

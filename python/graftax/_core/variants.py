@@ -19,7 +19,8 @@ def as_variant(name: str, tx: GradientTransformation) -> GradientTransformation:
     def init(params: Params) -> OptState:
         state = tx.init(params)
         if (heard := _HEARD.get()) is not None:
-            heard.append((state, name))
+            # By its counter, which outlasts a wrapper that rebuilds the state around it.
+            heard.append((state.count, name))
         return state
 
     return GradientTransformation(init, tx.update)
@@ -27,7 +28,7 @@ def as_variant(name: str, tx: GradientTransformation) -> GradientTransformation:
 
 @contextlib.contextmanager
 def listening() -> Iterator[list[tuple[OptState, str]]]:
-    """Collect each variant's state that is made meanwhile, with the variant's name."""
+    """Collect the counter of each variant's state that is made meanwhile, with its name."""
     heard: list[tuple[OptState, str]] = []
     token = _HEARD.set(heard)
     try:

@@ -33,6 +33,8 @@ from graftax.contrib._schedule_free import (
     schedule_free_eval_params,
     schedule_free_sgd,
 )
+from graftax.contrib._shampoo import ShampooState, scale_by_shampoo, shampoo
+from graftax.contrib._soap import SoapState, scale_by_soap, soap
 from graftax.contrib._sophia import (
     HutchinsonState,
     SophiaState,
@@ -62,6 +64,8 @@ __all__ = [
     "ScaleByAdemamixState",
     "ScaleBySimplifiedAdEMAMixState",
     "ScheduleFreeState",
+    "ShampooState",
+    "SoapState",
     "SophiaState",
     "SplitRealAndImaginaryState",
     "acprop",
@@ -91,12 +95,16 @@ __all__ = [
     "scale_by_galore",
     "scale_by_madgrad",
     "scale_by_muon",
+    "scale_by_shampoo",
     "scale_by_simplified_ademamix",
+    "scale_by_soap",
     "schedule_free",
     "schedule_free_adamw",
     "schedule_free_eval_params",
     "schedule_free_sgd",
+    "shampoo",
     "simplified_ademamix",
+    "soap",
     "sophia",
     "split_real_and_imaginary",
 ]

@@ -8,10 +8,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import numpy as np
 
 from graftax._core.age import PREFIX
 from graftax._core.components import Keys, Route, children, is_counter
 from graftax._core.packing import PackedState, unpack
+from graftax._core.quantized import Quantized, is_quantized
 from graftax._core.slots import (
     Axes,
     Count,
@@ -33,6 +35,7 @@ from graftax.surgery._model import Model, dtype_of, shape
 
 # One parameter's arrays in one slot: the number of each, by the keys below the parameter.
 Cells: TypeAlias = dict[Keys, int]
+_CODE_DTYPES = frozenset(map(np.dtype, (np.int8, np.uint8)))
 
 
 @dataclasses.dataclass(eq=False)
@@ -107,7 +110,8 @@ class _Type(NamedTuple):
 class Anatomy:
     """A state's units, outermost first.
 
-    Arrays are numbered as the state's leaves are, and the `spans` follow on from those.
+    Arrays are numbered as the state's leaves are, and the `spans` follow on from those. A
+    `Quantized` goes by the number of its codes, and `scales` has the number of its other leaf.
 
     Args:
         numbered: The state's structure, with the number of each leaf in its place.
@@ -133,11 +137,35 @@ class Anatomy:
         self._order = range(len(model.shapes)) if mirror is None else jax.tree.leaves(mirror)
         self._recognise = recognise
         self._unpacked: list[tuple[Keys, PyTree]] = []
-        self._visit([(0, numbered)], "", (), (), root=True)
+        self.scales: dict[int, int] = {}
+        self._visit([(0, self._by_codes(numbered))], "", (), (), root=True)
+
+    def _by_codes(self, numbered: PyTree) -> PyTree:
+        if not _CODE_DTYPES.intersection(getattr(x, "dtype", None) for x in self.leaves):
+            return numbered
+
+        def is_pair(node: Any) -> bool:
+            return is_quantized(node) or (
+                type(node) is dict and node.keys() == {*Quantized._fields}
+            )
+
+        def codes(node: Any) -> Any:
+            if not is_pair(node):
+                return node
+            pair = Quantized(**node) if type(node) is dict else node
+            number, scales = jax.tree.leaves(pair)
+            self.scales[number] = scales
+            return number
+
+        return jax.tree.map(codes, numbered, is_leaf=is_pair)
+
+    def holder(self, number: int) -> int:
+        """The number of the leaf that holds an array."""
+        return self.spans[number].vector if number in self.spans else number
 
     def leaf(self, number: int) -> Any:
-        """The leaf that holds an array."""
-        return self.leaves[self.spans[number].vector if number in self.spans else number]
+        """That leaf."""
+        return self.leaves[self.holder(number)]
 
     def forget_values(self) -> None:
         """Keep only dtypes, so that a plan does not hold the old state in memory."""

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from graftax._core.align import structure_of
+from graftax._core.quantized import Quantized, encode
 from graftax._core.types import OptState, Params
 from graftax.combinators._hyperparams import Setting, settings
 from graftax.surgery._anatomy import Anatomy, Unit
@@ -25,6 +26,7 @@ from graftax.surgery._start import Start
 _USUAL_DECAYS = {"b1": 0.9, "b2": 0.999, "decay": 0.9}
 _OTHER_NAMES = {"b1": "beta1", "b2": "beta2"}
 _TOLERATED_OVERSHOOT = 1.5
+_VALUES = jax.ShapeDtypeStruct((), jnp.float32)
 
 
 class Build:
@@ -41,36 +43,49 @@ class Build:
         new, sources = self._matching.new, self._matching.sources
         # A vector or a stack is either kept whole, or joined from its spans.
         joined = {vector for vector in new.shares if sources[vector] is None}
-        todo = [n for n in range(len(new.leaves)) if n not in joined]
+        recoded = set(filter(self._matching.recodes, range(len(new.shapes)))) | joined
+        made_with_codes = {new.scales[n] for n in recoded if n in new.scales}
+        todo = [n for n in range(len(new.leaves)) if n not in joined and n not in made_with_codes]
         todo += [n for n, span in new.spans.items() if span.vector in joined]
-        wanted = sorted(
-            {
-                new.spans[n].vector if n in new.spans else n
-                for n in todo
-                if sources[n] is None or getattr(sources[n], "needs_fresh", False)
-            }
-        )
+        needed = {
+            new.holder(n)
+            for n in todo
+            if sources[n] is None or getattr(sources[n], "needs_fresh", False)
+        }
+        wanted = sorted(needed | {new.scales[n] for n in needed if n in new.scales})
         self._fresh = dict(zip(wanted, start.compute(wanted, params), strict=True))
         given: set[int] = set()
         # Slots may need the new counts and hyperparameters.
         for number in sorted(todo, key=lambda n: isinstance(sources[n], Derived | Newborn)):
             source, like = sources[number], new.leaf(number)
+            # Codes that stay codes are handed on as they are. All other work is on values.
+            raw = number not in recoded and number not in new.spans
+            if not raw and new.holder(number) in new.scales:
+                like = _VALUES
             if source is None:
-                array = self.fresh(number)
+                array = _read(new, self._fresh, number, decode=not raw)
             elif isinstance(source, int):
-                array = jnp.copy(self.old(source)) if source in given else self.old(source)
+                array = _read(self._matching.old, self._leaves, source, decode=not raw)
+                array = jnp.copy(array) if source in given else array
                 given.add(source)
             else:
                 array = source.compute(self, number, like.dtype)
-            self._arrays[number] = typed_like(array, like)
+            self._put(number, typed_like(array, like), encoding=not raw)
             if number not in new.spans:
                 self._fresh.pop(number, None)
         for vector in joined:
             parts = [self._arrays[n].ravel() for n in new.shares[vector]]
-            self._arrays[vector] = jnp.concatenate(parts).reshape(new.shapes[vector])
+            self._put(vector, jnp.concatenate(parts).reshape(new.shapes[vector]), encoding=True)
         for unit in self._matching.partly_new:
             self._warn_of_overshoot(unit)
         return structure_of(new.numbered).unflatten(self._arrays[: len(new.leaves)])
+
+    def _put(self, number: int, array: Array, *, encoding: bool) -> None:
+        new = self._matching.new
+        if encoding and (scales := new.scales.get(number)) is not None:
+            signed = new.leaf(number).dtype == jnp.int8
+            array, self._arrays[scales] = encode(array, signed, new.shapes[scales])
+        self._arrays[number] = array
 
     def warn(self, arrays: list[Any]) -> None:
         """Warn of overshoot in `arrays`, which `run` could not judge while they were traced."""
@@ -167,11 +182,13 @@ def overshoot(count: float, b1: float, b2: float) -> tuple[float, int]:
     return float(ratio.max()), int(age[ratio.argmax()])
 
 
-def _read(anatomy: Anatomy, leaves: Any, number: int) -> Array:
+def _read(anatomy: Anatomy, leaves: Any, number: int, *, decode: bool = True) -> Array:
     if span := anatomy.spans.get(number):
-        vector = jnp.asarray(leaves[span.vector])
+        vector = _read(anatomy, leaves, span.vector)
         if span.is_row:
             return vector[span.start]
         return vector[span.start : span.start + math.prod(span.shape)].reshape(span.shape)
     leaf = leaves[number]
+    if decode and number in anatomy.scales:
+        return Quantized(leaf, leaves[anatomy.scales[number]]).decode()
     return leaf if isinstance(leaf, Array) else jnp.asarray(leaf)

@@ -51,6 +51,7 @@ class Matching:
             else:
                 self._match_others(unit, giver)
         self._join_spans()
+        self._keep_scales()
 
     def used(self) -> set[int]:
         """The old arrays that go into the new state."""
@@ -61,6 +62,22 @@ class Matching:
             elif isinstance(source, Argument):
                 used.add(source.old)
         return used
+
+    def recodes(self, number: int) -> bool:
+        """Whether a new array that has a source must be decoded from it, or encoded."""
+        source = self.sources[number]
+        if number in self.new.scales:
+            return source is not None and self.sources[self.new.scales[number]] is None
+        return type(source) is int and source in self.old.scales
+
+    def _keep_scales(self) -> None:
+        old, new = self.old, self.new
+        for codes, scales in new.scales.items():
+            source = self.sources[codes]
+            if type(source) is int and source in old.scales:
+                same = old.leaf(source).dtype == new.leaf(codes).dtype
+                if same and old.shapes[old.scales[source]] == new.shapes[scales]:
+                    self.sources[scales] = old.scales[source]
 
     def _alike(self) -> bool:
         def outline(anatomy: Anatomy) -> set[object]:

@@ -69,18 +69,36 @@ def carried(
         if isinstance(origin, Old):
             return start(origin, dropped)
         if isinstance(origin, Stacked):
-            return _stacked([{p.axes: p for p in walk(s, dropped)} for s in origin.sources])
+            stacks = _stacked([{p.axes: p for p in walk(s, dropped)} for s in origin.sources])
+            return [_pooled(piece) if _is_square(piece) else piece for piece in stacks]
         if isinstance(origin, Without):
             return walk(origin.source, dropped | origin.fields)
         pieces = walk(origin.source, dropped)
         if isinstance(origin, Picked):
-            return [_picked(p, origin, summary) for p in pieces if summary or 0 in p.axes]
+            # The covariance between the layers has no meaning for one, and is no loss.
+            spent = frozenset().union(*(p.sources for p in pieces if p.axes == (0, 0)))
+            kept = (p for p in pieces if p.axes != (0, 0) and (summary or 0 in p.axes))
+            picked = (_picked(piece, origin, summary) for piece in kept)
+            return [dataclasses.replace(p, sources=p.sources | spent) for p in picked]
         if isinstance(origin, Taken):
             return [_taken(piece, origin) for piece in pieces]
         assert isinstance(origin, Resized)
         return [_resized(piece, origin.shape) for piece in pieces]
 
     return walk(origin, frozenset())
+
+
+def _is_square(piece: Piece) -> bool:
+    return any(axis is not None and piece.axes.count(axis) > 1 for axis in piece.axes)
+
+
+def _pooled(stack: Piece) -> Piece:
+    """The covariance of a stack along an inner axis, which is the sum of its layers'."""
+    return stack.then(
+        lambda x: x.any(0) if x.dtype == bool else x.sum(0),
+        axes=stack.axes[1:],
+        shape=stack.shape[1:],
+    )
 
 
 def _resized(piece: Piece, param: Shape) -> Piece:
@@ -98,9 +116,13 @@ def _resized(piece: Piece, param: Shape) -> Piece:
 
 
 def _taken(piece: Piece, edit: Taken) -> Piece:
-    if edit.axis not in piece.axes:
-        return piece
-    axis, indices = piece.axes.index(edit.axis), edit.indices
+    # A covariance follows one axis twice.
+    for axis in (i for i, followed in enumerate(piece.axes) if followed == edit.axis):
+        piece = _taken_along(piece, axis, edit.indices)
+    return piece
+
+
+def _taken_along(piece: Piece, axis: int, indices: Any) -> Piece:
     size = piece.shape[axis]
     shape = (*piece.shape[:axis], len(indices), *piece.shape[axis + 1 :])
 

@@ -7,6 +7,8 @@ import jax
 
 from graftax._core.components import Keys, components
 from graftax._core.errors import first_few
+from graftax._core.per_axis import square_per_axis
+from graftax._core.quantized import is_quantized
 from graftax._core.slots import Shape, Slot, SlotShapes, elementwise
 from graftax._core.types import OptState, Params
 from graftax._native import Ledger, leaves_with_keys
@@ -56,6 +58,7 @@ def _survey(
     partial: dict[Keys, list[tuple[Slot, SlotShapes]]] = {}
     holes: list[Keys] = []
     reshaped: list[Keys] = []
+    state = jax.tree.map(lambda x: x.codes if is_quantized(x) else x, state, is_leaf=is_quantized)
     for found in components(state):
         slots = {name: kind for name, kind in found.fields.items() if isinstance(kind, Slot)}
         arrays = {
@@ -74,7 +77,7 @@ def _survey(
                     partial.setdefault(keys, []).append(
                         (slot, SlotShapes((), shape(array), siblings))
                     )
-        if any(slot.axes is not elementwise for slot in slots.values()):
+        if any(slot.axes not in (elementwise, square_per_axis) for slot in slots.values()):
             reshaped.append(found.keys)
     for keys, found_slots in partial.items():
         for slot, seen in found_slots:

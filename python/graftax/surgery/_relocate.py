@@ -60,7 +60,8 @@ def build_on(
     old, new = matching.old, matching.new
     heirs = {s: n for n, s in enumerate(matching.sources[: len(new.leaves)]) if type(s) is int}
     others = {n for unit in old.units for cells in unit.others.values() for n in cells.values()}
-    used = {old.spans[n].vector if n in old.spans else n for n in matching.used() | others}
+    used = set(map(old.holder, matching.used() | others))
+    used |= {old.scales[n] for n in used if n in old.scales}
 
     def moved(number: int) -> Any:
         leaf, own, heir = leaves[number], old.shapes[number], heirs.get(number)

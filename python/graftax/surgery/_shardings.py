@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from graftax._core.quantized import scales_sharding
 from graftax._core.resharding import split_by
 from graftax._core.slots import Axes, Shape
 from graftax.surgery._anatomy import Anatomy
@@ -81,6 +82,8 @@ def follow_params(state: Anatomy, mesh: AnyMesh, shard_over: str | None) -> list
                     f"{own} and spec {_spec(split)}. Pad an axis, or leave shard_over out."
                 )
         shardings[array.number] = NamedSharding(mesh, _spec(split))
+    for codes, scales in state.scales.items():
+        shardings[scales] = scales_sharding(shardings[codes], state.shapes[scales])
     return shardings
 
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from graftax._core.components import Keys
+from graftax._core.per_axis import square_per_axis
 from graftax.surgery._anatomy import Anatomy, Unit
 from graftax.surgery._origins import Changed, Old, Origin, Picked, Stacked
 from graftax.surgery._pairing import Pairing
@@ -75,6 +76,9 @@ class SlotMatcher:
         start = functools.partial(self._offer, unit, field, param, part, donors, offered)
         pieces = carried(origin, start, summary)
 
+        if slot.derived:
+            intact = [p for p in pieces if p.untouched and (p.axes, p.shape) == (axes, shape)]
+            return next(iter(intact[0].sources)) if intact and not _changes_rank(origin) else None
         if isinstance(axes, str):
             self.obstacles.update(dict.fromkeys(offered, axes))
             pieces, axes = [], ()
@@ -84,7 +88,7 @@ class SlotMatcher:
         pooled = summary in ("max", "min") or (
             summary and len(pieces) > 1 and len(axes) == len(full)
         )
-        if direct and not (pooled and _changes_rank(origin)):
+        if slot.axes is square_per_axis or (direct and not (pooled and _changes_rank(origin))):
             pieces, summary = direct[:1], None
         elif summary is None or any(a is None and n > 1 for a, n in zip(axes, shape, strict=False)):
             pieces = []
@@ -133,11 +137,11 @@ class SlotMatcher:
             # Until now, every entry was as old as the counter.
             vectors = [old_piece(ZEROS, (axis,), (size,)) for axis, size in enumerate(old.shape)]
             return vectors or [old_piece(ZEROS, (), ())]
-        pieces = []
+        pieces, by_axis = [], slot.summary in ("max", "min") or slot.axes is square_per_axis
         for name, cells in giver.slots.items():
             same = giver.slot(name).mean_of == slot.mean_of if slot.mean_of else name == field
             for own, number in cells.get(old.param, {}).items() if same else ():
-                fits = own[:-1] == part[:-1] if slot.summary in ("max", "min") else own == part
+                fits = own[:-1] == part[:-1] if by_axis else own == part
                 axes = self._old.axes(giver, name, old.param, own)
                 if name in dropped or axes is None:
                     continue

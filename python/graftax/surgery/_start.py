@@ -66,8 +66,8 @@ class Start:
                 state = self._init(structure_of(params).unflatten(leaves))
             names = {id(made): variant for made, variant in heard}
             for found in components(state) if names else ():
-                if id(found.state) in names:
-                    self.variants[found.keys] = names[id(found.state)]
+                if variant := names.get(id(getattr(found.state, "count", None))):
+                    self.variants[found.keys] = variant
             distinct = {id(leaf): leaf for leaf in jax.tree.leaves(state)}
             places = {key: place for place, key in enumerate(distinct)}
             numbered.append(jax.tree.map(lambda leaf: places[id(leaf)], state))

@@ -71,11 +71,13 @@ class Summary:
     def _entries(self) -> dict[str, list[_Entry]]:
         old, new = self._matching.old, self._matching.new
         entries: dict[str, list[_Entry]] = {action: [] for action in _ACTIONS}
+        codes = {scales: number for number, scales in new.scales.items()}
         for number in range(len(new.shapes)):
             if number not in new.shares:
-                action, detail = self._action(number)
+                action, detail = self._action(codes.get(number, number))
                 entries[action].append(_entry(new, number, detail))
-        entries["dropped"] = [_entry(old, number, "") for number in self._dropped]
+        dropped = [*self._dropped, *(old.scales[n] for n in self._dropped if n in old.scales)]
+        entries["dropped"] = [_entry(old, number, "") for number in dropped]
         return entries
 
     def _action(self, number: int) -> tuple[str, str]:

@@ -8,6 +8,7 @@ import jax
 from graftax._core.components import Keys, children
 from graftax._core.errors import first_few
 from graftax._core.link import member
+from graftax._core.quantized import is_quantized
 from graftax._core.slots import Field, Inner, Slot, declaration, elementwise
 from graftax._core.types import OptState, PyTree
 from graftax.tree._mirrors import array_keys, find_places, is_array, is_hole
@@ -55,7 +56,7 @@ def map_params(
             return f(node, *entries)
         if is_hole(node):
             return node
-        if keys in single_params:
+        if keys in single_params or is_quantized(node):
             return jax.tree.map(lambda part: f(part, *entries), node, is_leaf=is_leaf)
         below = children(node)
         columns = [_split(node, below, entry, keys, parts) for entry in entries]

@@ -1,0 +1,62 @@
+"""A small transformer that predicts the next character, and real text for it.
+
+The text is the Python language reference that ships with Python (Python Software Foundation).
+"""
+
+from pydoc_data.topics import topics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+WIDTH, DEPTH, HEADS, LENGTH, VOCABULARY = 128, 2, 4, 64, 128
+
+
+def texts():
+    """Training and validation characters. Topics overlap, so each paragraph is taken once."""
+    paragraphs = list(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
+    parts = [p for i, p in enumerate(paragraphs) if i % 10], paragraphs[::10]
+    joined = ("\n".join(" ".join(p.split()) for p in part) for part in parts)
+    return [np.frombuffer(text.encode("ascii", "replace"), np.uint8) for text in joined]
+
+
+def windows(text, starts):
+    return text[starts[..., None] + np.arange(LENGTH + 1)].astype(np.int32)
+
+
+def first_params(rng):
+    def matrix(rows, columns, scale=None):
+        return rng.normal(scale=scale or rows**-0.5, size=(rows, columns)).astype(np.float32)
+
+    def block():
+        return {
+            "norms": [np.ones(WIDTH, np.float32) for _ in range(2)],
+            **{name: matrix(WIDTH, WIDTH) for name in ("query", "key", "value", "out")},
+            "up": matrix(WIDTH, 4 * WIDTH),
+            "down": matrix(4 * WIDTH, WIDTH),
+        }
+
+    return {
+        "tokens": matrix(VOCABULARY, WIDTH, 0.5),
+        "positions": matrix(LENGTH, WIDTH, 0.5),
+        "blocks": [block() for _ in range(DEPTH)],
+        "norm": np.ones(WIDTH, np.float32),
+        "head": matrix(WIDTH, VOCABULARY),
+    }
+
+
+def loss_of(params, batch):
+    """In float32 whatever the parameters' dtype, so that only their storage is compared."""
+    params = jax.tree.map(lambda p: p.astype(jnp.float32), params)
+
+    def normed(x, gain):
+        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * gain
+
+    x = params["tokens"][batch[:, :-1]] + params["positions"]
+    for block in params["blocks"]:
+        h = normed(x, block["norms"][0])
+        heads = ((h @ block[n]).reshape(*h.shape[:2], HEADS, -1) for n in ("query", "key", "value"))
+        x += jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape) @ block["out"]
+        x += jax.nn.relu(normed(x, block["norms"][1]) @ block["up"]) @ block["down"]
+    scores = jax.nn.log_softmax(normed(x, params["norm"]) @ params["head"])
+    return -jnp.take_along_axis(scores, batch[:, 1:, None], -1).mean()

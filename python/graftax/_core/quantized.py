@@ -1,0 +1,154 @@
+"""Arrays in 8 bits an element. Users' checkpoints depend on every rule here."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from graftax._core.meshes import auto_sharded
+from graftax._core.resharding import split_by
+from graftax._core.slots import Shape
+
+# Arrays with fewer elements stay exact.
+SMALLEST_QUANTIZED = 4096
+# A float32 scale for so many elements adds a tenth of a byte to each.
+_SMALLEST_BLOCK = 40
+# Below it, neighbouring codes are so far apart that a second moment could be many times too small.
+_LEAST_UNSIGNED = 4
+
+
+class Quantized(NamedTuple):
+    """An array of a slot under `store_state(tx, "int8")`.
+
+    An element is its block's scale times `sign(c) * (c / 127)**2` for a signed code `c`, and times
+    `(c / 255)**4` for an unsigned one.
+
+    Attributes:
+        codes: int8 or uint8, in the array's own shape.
+        block_scales: The largest magnitude in each block. Blocks tile the array evenly.
+    """
+
+    codes: Any
+    block_scales: Any
+
+    def decode(self) -> Array:
+        """The values, in float32."""
+        values: Array = _decode(self)
+        return values
+
+
+def is_quantized(node: Any) -> bool:
+    """Whether a node is a `Quantized`."""
+    return type(node) is Quantized
+
+
+def block_counts(shape: Shape) -> Shape:
+    """How many blocks lie along each axis.
+
+    Blocks grow along the last axis first. Where it can, each axis keeps a multiple of 8 blocks, so
+    that no block straddles two shards. The layout ignores the actual sharding, so that a checkpoint
+    opens on any mesh.
+    """
+    for shards in 8, 4, 2, 1:
+        counts, block = list(shape), 1
+        for axis in reversed(range(len(shape))):
+            room = shape[axis] // math.gcd(shape[axis], shards)
+            low = [d for d in range(1, math.isqrt(room) + 1) if room % d == 0]
+            enough = (d for d in (*low, *(room // d for d in low)) if block * d >= _SMALLEST_BLOCK)
+            length = min(enough, default=room)
+            counts[axis], block = shape[axis] // length, block * length
+        if block >= _SMALLEST_BLOCK:
+            break
+    return tuple(counts)
+
+
+def scales_sharding(codes: NamedSharding, counts: Shape) -> NamedSharding:
+    """Scales are split as their codes are, by as many of the mesh axes as divide their number."""
+    spec = []
+    for count, names in zip(counts, split_by(codes.spec, len(counts)), strict=True):
+        while count % math.prod(codes.mesh.shape[name] for name in names):
+            names = names[:-1]
+        spec.append(names[0] if len(names) == 1 else names or None)
+    return codes.update(spec=PartitionSpec(*spec))
+
+
+def _tiled(x: Array, counts: Shape) -> Array:
+    """`x` with two axes for each of its own: which block, and where in it."""
+    return x.reshape([m for n, k in zip(x.shape, counts, strict=True) for m in (k, n // k)])
+
+
+def _largest(sizes: Array) -> Array:
+    """The maximum of each tile of floats that are not negative.
+
+    XLA's CPU backend would store the input of a reduction, unless that is of at most 32 integers.
+    These floats are ordered as their bits are, with NaN on top.
+    """
+    bits = lax.bitcast_convert_type(sizes, jnp.uint32)
+    for axis in range(sizes.ndim - 1, 0, -2):
+        while (n := bits.shape[axis]) > 1:
+            step = next((d for d in range(32, 1, -1) if n % d == 0), n)
+            split = (*bits.shape[:axis], n // step, step, *bits.shape[axis + 1 :])
+            # A change of type keeps XLA from joining the steps again.
+            other = jnp.uint32 if bits.dtype == jnp.int32 else jnp.int32
+            bits = lax.bitcast_convert_type(bits.reshape(split).max(axis + 1), other)
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def _level(code: Array, signed: bool) -> Array:
+    """What a code's magnitude stands for. The largest gives exactly 1."""
+    square = code * code
+    return square * (1 / 127**2) if signed else square * square * (1 / 255**4)
+
+
+@jax.jit
+def _decode(x: Quantized) -> Any:
+    counts, signed = x.block_scales.shape, x.codes.dtype == np.int8
+    if x.codes.dtype not in (np.int8, np.uint8):
+        raise TypeError(
+            f"A Quantized has codes of dtype {x.codes.dtype}. To compute on a stored state, first "
+            "convert it with gx.migrate, to the optimizer without store_state."
+        )
+
+    def values(codes: Array, scales: Array) -> Array:
+        codes = _tiled(codes, counts).astype(jnp.float32)
+        level = jnp.where(jnp.abs(codes) == (127 if signed else 255), 1, _level(codes, signed))
+        level = jnp.where(codes < 0, -level, level)
+        return (level * _tiled(scales, counts)).reshape(x.codes.shape)
+
+    return auto_sharded(values, *x, like=x.codes)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def encode(x: Array, signed: bool, counts: Shape, bits: Array | None = None) -> Quantized:
+    """Round at random by `bits`, without bias, or else to the nearest code.
+
+    An unsigned value above zero is at least 6e-8 of its block's scale, as a second moment near zero
+    would let its first moment take a huge step. A NaN or an infinity spoils its whole block.
+    """
+
+    def both(x: Array, bits: Array | None) -> Quantized:
+        tiles = _tiled(lax.stop_gradient(x).astype(jnp.float32), counts)
+        sizes = jnp.abs(tiles)
+        scales = _largest(sizes)
+        share = sizes / jnp.where(scales == 0, 1, scales)
+        top, root = (127, jnp.sqrt(share)) if signed else (255, jnp.sqrt(jnp.sqrt(share)))
+        low = jnp.minimum(jnp.floor(top * root), top - 1)
+        below, above = _level(low, signed), _level(low + 1, signed)
+        # Never near 0 or 1, so that a value that is a code already stays that code.
+        chance = 0.5 if bits is None else ((_tiled(bits, counts) >> 21).astype("f") + 0.5) / 2**11
+        codes = low + (share > below + chance * (above - below)).astype(low.dtype)
+        if signed:
+            codes = jnp.where(tiles < 0, -codes, codes).astype(jnp.int8)
+        else:
+            codes = jnp.where(tiles > 0, jnp.maximum(codes, _LEAST_UNSIGNED), 0).astype(jnp.uint8)
+        return Quantized(codes.reshape(x.shape), scales.reshape(counts))
+
+    sharding = scales_sharding(jax.typeof(x).sharding, counts)
+    like = Quantized(x, jax.ShapeDtypeStruct(counts, jnp.float32, sharding=sharding))
+    result: Quantized = auto_sharded(both, x, bits, like=like)
+    return result

@@ -1,0 +1,120 @@
+"""Carry over the part of each update that a 16-bit parameter is too coarse to take."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from graftax._core.align import Columns
+from graftax._core.boundary import fast_weights, guarded_update
+from graftax._core.control import like_state
+from graftax._core.fill import full
+from graftax._core.leafwise import leafwise
+from graftax._core.link import Member, member
+from graftax._core.numerics import is_narrow, widen_narrow
+from graftax._core.recipe import recipe
+from graftax._core.rounding import nearest
+from graftax._core.slots import Inner, Slot, declare
+from graftax._core.stateless import noting_zeros
+from graftax._core.types import GradientTransformation, MaskedNode, OptState, Params, Updates
+
+
+# It is under one unit in a parameter's last place, so surgery may let it go.
+@declare(residual=Slot(learned=False), inner_state=Inner())
+class CompensatedState(NamedTuple):
+    """The state of `compensated`.
+
+    Attributes:
+        residual: What each parameter still owes, in bfloat16. `MaskedNode` where none is needed.
+        inner_state: The state of `tx`.
+    """
+
+    residual: Params
+    inner_state: OptState
+
+
+@leafwise("step, residual")
+def _carry(g: Array, p: Array, residual: Array, *, dtype: Any) -> tuple[Array, Array]:
+    owed = g + residual
+    # A step that the parameter's dtype holds gives the same sum in any `apply_updates`.
+    step = nearest(nearest(p + owed, dtype) - p, dtype)
+    taken = nearest(p + step, dtype) - p
+    return step.astype(dtype), owed - taken
+
+
+@recipe
+def compensated(tx: GradientTransformation) -> GradientTransformation:
+    """Keep what `apply_updates` would round off a 16-bit parameter, and add it to the next update.
+
+    That costs 2 bytes for each such parameter, and nothing for wider, None or frozen ones. It must
+    be the last to change the updates, so wrap the whole optimizer.
+
+    Reference:
+        Zamirai et al., 2020, "Revisiting BFloat16 training", which uses Kahan's summation.
+
+    Examples:
+        >>> tx, p = gx.compensated(gx.sgd(0.001)), jnp.ones(1, jnp.bfloat16)
+        >>> state = tx.init(p)
+        >>> for _ in range(100):
+        ...     updates, state = tx.update(jnp.ones_like(p), state, p)
+        ...     p = gx.apply_updates(p, updates)
+        >>> round(p.item(), 2)
+        0.9
+    """
+    inner = member(tx, "compensated: tx")
+
+    def init(params: Params) -> CompensatedState:
+        if fast_weights(params) is not params:
+            raise ValueError("compensated cannot follow lookahead's pair of parameters.")
+        inner_state, given = inner.init(params), Columns("params", params)
+        needed = list(map(is_narrow, given.leaves))
+        for i in _frozen(inner, inner_state, params) if any(needed) else ():
+            needed[i] = False
+        residual = [
+            full(p, 0, jnp.bfloat16) if need else None if p is None else MaskedNode()
+            for p, need in zip(given.leaves, needed, strict=True)
+        ]
+        return CompensatedState(given.tree(residual), inner_state)
+
+    def update(
+        updates: Updates, state: CompensatedState, params: Params, **extra_args: Any
+    ) -> tuple[Updates, CompensatedState]:
+        # In float32 from the start, or the links would round off a small weight decay themselves.
+        updates, new = inner.update(widen_narrow(updates), state.inner_state, params, extra_args)
+        given = Columns("updates", updates)
+        weights, owed = given.alike("params", params), given.of("the residual", state.residual)
+        steps, residual = given.leaves, state.residual
+        for dtype in {p.dtype for p, r in zip(weights, owed, strict=True) if _holds(r)}:
+            rows = zip(given.leaves, weights, owed, strict=True)
+            mine = [g if _holds(r) and p.dtype == dtype else None for g, p, r in rows]
+            taken, residual = _carry(given.tree(mine), params, residual, dtype=dtype)
+            pairs = zip(given.of("the steps", taken), steps, strict=True)
+            steps = [old if step is None else step for step, old in pairs]
+        return given.tree(steps), CompensatedState(residual, like_state(new, state.inner_state)[0])
+
+    return GradientTransformation(init, update)
+
+
+def _holds(residual: Any) -> bool:
+    return hasattr(residual, "dtype")
+
+
+def _frozen(inner: Member, state: OptState, params: Params) -> list[int]:
+    """The leaves whose update is the very zeros of a `set_to_zero`."""
+    found: list[int] = []
+
+    def trial(state: OptState, params: Params) -> None:
+        with noting_zeros() as zeros:
+            extra_args = {"value": jnp.ones(()), "grad": params}
+            updates, _ = guarded_update(
+                inner.update, widen_narrow(params), state, params, extra_args
+            )
+        ids = set(map(id, jax.tree.leaves(zeros)))
+        found.extend(i for i, u in enumerate(Columns("updates", updates).leaves) if id(u) in ids)
+
+    # An update that needs other arguments cannot be tried. Then every leaf gets a residual.
+    with contextlib.suppress(Exception):
+        jax.eval_shape(trial, state, params)
+    return found

@@ -1,0 +1,219 @@
+"""Shampoo: precondition each axis of a gradient by an inverse root of its covariance."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from graftax._core.align import Columns
+from graftax._core.arguments import (
+    Decay,
+    Dtype,
+    Fraction,
+    NonNegative,
+    Positive,
+    Rate,
+    Size,
+    SizeOrZero,
+)
+from graftax._core.fill import zero_count
+from graftax._core.leafwise import leafwise
+from graftax._core.link import member
+from graftax._core.numerics import divide, ema_of, norm, safe_increment
+from graftax._core.recipe import recipe
+from graftax._core.slots import Count, Inner, declare
+from graftax._core.types import (
+    Counter,
+    GradientTransformation,
+    MaskOrFn,
+    OptState,
+    Params,
+    PyTree,
+    Updates,
+)
+from graftax.combinators._chain import chain
+from graftax.contrib import _kronecker as kronecker
+from graftax.contrib._matrices import adjoint
+from graftax.transforms._adam import scale_by_adam
+from graftax.transforms._decay import add_decayed_weights
+from graftax.transforms._momentum import ema
+from graftax.transforms._scale import scale_by_learning_rate
+
+_Graft = Literal["adam", "sgd"] | None
+
+
+@declare(count=Count(), statistics=kronecker.STATISTICS, roots=kronecker.FACTORS, moments=Inner())
+class ShampooState(NamedTuple):
+    """The state of `scale_by_shampoo`. A leaf has a tuple of matrices, one for each axis.
+
+    Attributes:
+        count: The number of updates so far.
+        statistics: The gradient's covariance along each axis; one zero for one that is too long.
+        roots: Their inverse roots, as last computed. Zeros are computed at the next update.
+        moments: The state of `scale_by_adam`, or of `ema` if Adam is not grafted.
+    """
+
+    count: Counter
+    statistics: PyTree
+    roots: PyTree
+    moments: OptState
+
+
+@leafwise("statistics", state=ShampooState)
+def _gather(g: Array, statistics: Sequence[Array], *, decay: Array, weight: Array) -> Any:
+    return kronecker.gathered(statistics, g, decay, weight)
+
+
+def _inverse_root(_: None, shared: Any, root: Array, statistic: Array, axes: Array) -> Array:
+    due, ridge, bias = shared
+    unit, trace = kronecker.unit_trace(statistic)
+    values, vectors = jnp.linalg.eigh(unit)
+    power, values = -0.5 / axes.astype(trace.dtype), jnp.maximum(values, 0) + ridge * values[-1]
+    scales = jnp.where(trace == 0, 0, values**power * (trace / bias) ** power)
+    new = jnp.matmul(vectors * scales[None], adjoint(vectors), precision=kronecker.EXACT)
+    return jnp.where(due | kronecker.is_awaited(root, statistic), new, root)
+
+
+@jax.jit
+def _refreshed(rows: dict[int, Any], due: Array, ridge: Array, bias: Array) -> Any:
+    needed = kronecker.any_of([kronecker.is_awaited(*row[:2]) for row in rows.values()], due)
+    old = {i: row[0] for i, row in rows.items()}
+    shared = due, ridge, bias
+    return lax.cond(needed, lambda: kronecker.factorized(_inverse_root, shared, rows), lambda: old)
+
+
+def _roots(updates: Updates, roots: PyTree, statistics: PyTree, *shared: Any) -> PyTree:
+    """The roots of each leaf that has a gradient, computed again where that is due or awaited."""
+    given = Columns("updates", updates)
+    old, gathered = given.of("the state's roots", roots), given.of("its statistics", statistics)
+    active = {i: kronecker.used(old[i]) for i, g in enumerate(given.leaves) if g is not None}
+    places = [(i, axis) for i, axes in active.items() for axis in axes]
+    rows = [(old[i][axis], gathered[i][axis], np.int32(len(active[i]))) for i, axis in places]
+    for k, root in _refreshed(dict(enumerate(rows)), *shared).items():
+        i, axis = places[k]
+        old[i] = (*old[i][:axis], root, *old[i][axis + 1 :])
+    return given.tree(old)
+
+
+@leafwise(state=ShampooState)
+def _precondition(g: Array, momentum: Array, roots: Sequence[Array], *, graft: bool) -> Array:
+    if not kronecker.used(roots):
+        return g
+    direction = kronecker.times({axis: roots[axis] for axis in kronecker.used(roots)}, momentum)
+    return direction * divide(norm(g), norm(direction)) if graft else direction
+
+
+@recipe
+def scale_by_shampoo(
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-8,
+    statistics_decay: Fraction = 0.99,
+    matrix_eps: Positive = 1e-6,
+    precondition_every: Size = 10,
+    max_precondition_dim: SizeOrZero = 2048,
+    graft: _Graft = "adam",
+    *,
+    mu_dtype: Dtype = None,
+    nu_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """Return `L^(-1/4) @ m @ R^(-1/4)` for a matrix, with the norm of Adam's step for that leaf.
+
+    `m`, `L` and `R` are bias-corrected averages of `G`, `G G*` and `G* G`. A tensor with `k`
+    preconditioned axes takes the power `-1 / (2 k)` along each. A leaf with none takes the grafted
+    step itself.
+
+    Args:
+        b1: The decay of `m`.
+        b2: The decay of the grafted Adam's second moment.
+        eps: That Adam's `eps`.
+        statistics_decay: The decay of `L` and `R`. With 1 they are sums, as in the first paper.
+        matrix_eps: Added to each eigenvalue, as a share of the largest.
+        precondition_every: The roots are computed once in so many updates, and in each of the first
+            so many, when the statistics still change fast.
+        max_precondition_dim: A longer axis is not preconditioned, and has no state.
+        graft: Where each leaf's step size comes from: "adam", "sgd" for the norm of `m`, or None.
+        mu_dtype: The dtype of `m`. By default, the parameter's. Matrices are float32 or wider.
+        nu_dtype: The dtype of Adam's second moment.
+        track_age: See `scale_by_adam`. It needs Adam to be grafted.
+
+    Reference:
+        Gupta et al., 2018, "Shampoo: preconditioned stochastic tensor optimization"; Anil et al.,
+        2020, "Scalable second order optimization for deep learning".
+
+    Examples:
+        >>> tx, g = gx.contrib.scale_by_shampoo(graft=None), jnp.diag(jnp.array([9.0, 0.5]))
+        >>> tx.update(g, tx.init(g))[0].diagonal().round(2)
+        Array([1., 1.], dtype=float32)
+    """
+    if graft not in ("adam", "sgd", None):
+        raise ValueError(f"scale_by_shampoo: graft must be 'adam', 'sgd' or None, not {graft!r}.")
+    if track_age and graft != "adam":
+        raise ValueError("scale_by_shampoo: track_age needs graft='adam'.")
+    options: dict[str, Any] = {"nu_dtype": nu_dtype, "track_age": track_age}
+    adam = graft == "adam"
+    first = (
+        scale_by_adam(b1, b2, eps, 0.0, mu_dtype, **options) if adam else ema(b1, True, mu_dtype)
+    )
+    base, period = member(first, "graft"), int(precondition_every)
+
+    def init(params: Params) -> ShampooState:
+        statistics, roots = (kronecker.squares(params, int(max_precondition_dim)) for _ in range(2))
+        return ShampooState(zero_count(), statistics, roots, base.init(params))
+
+    def update(updates: Updates, state: ShampooState) -> tuple[Updates, ShampooState]:
+        count = safe_increment(state.count)
+        weights: Any = ema_of(statistics_decay, count)
+        weight, bias = (
+            jnp.where(weights.rest == 0, 1, x) for x in (weights.rest, 1 - weights.kept)
+        )
+        statistics = _gather(updates, state.statistics, decay=weights.decay, weight=weight)
+        due = (state.count < period) | (state.count % period == 0)
+        roots = _roots(updates, state.roots, statistics, due, matrix_eps, bias)
+        steps, moments = base.update(updates, state.moments, None, {})
+        steps = _precondition(steps, moments.mu if adam else steps, roots, graft=graft is not None)
+        return steps, ShampooState(count, statistics, roots, moments)
+
+    return GradientTransformation(init, update)
+
+
+@recipe
+def shampoo(
+    learning_rate: Rate,
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-8,
+    statistics_decay: Fraction = 0.99,
+    matrix_eps: Positive = 1e-6,
+    precondition_every: Size = 10,
+    max_precondition_dim: SizeOrZero = 2048,
+    graft: _Graft = "adam",
+    weight_decay: Rate = 0.0,
+    mask: MaskOrFn = None,
+    *,
+    mu_dtype: Dtype = None,
+    nu_dtype: Dtype = None,
+    track_age: bool = False,
+) -> GradientTransformation:
+    """`scale_by_shampoo`, with decoupled weight decay where `mask` is true, and a learning rate.
+
+    With the default graft, start from the rate that suits AdamW.
+
+    Examples:
+        >>> tx, g = gx.contrib.shampoo(0.5), jnp.diag(jnp.array([9.0, 0.5]))
+        >>> tx.update(g, tx.init(g), g)[0].diagonal().round(2)
+        Array([-0.5, -0.5], dtype=float32)
+    """
+    rescale = scale_by_shampoo(
+        *(b1, b2, eps, statistics_decay, matrix_eps, precondition_every, max_precondition_dim),
+        graft=graft,
+        mu_dtype=mu_dtype,
+        nu_dtype=nu_dtype,
+        track_age=track_age,
+    )
+    decay = add_decayed_weights(weight_decay, mask)
+    return chain(rescale, decay, scale_by_learning_rate(learning_rate))
