@@ -14,6 +14,7 @@ nav:
       - surgery.md
       - resuming.md
       - sharding.md
+      - precision.md
       - writing.md
       - frameworks.md
       - opt_list.md
@@ -21,6 +22,7 @@ nav:
   - Topics:
       - optax.md
       - optimizers.md
+      - shampoo.md
       - composing.md
       - hyperparameters.md
       - schedules.md

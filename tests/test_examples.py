@@ -107,3 +107,16 @@ def test_the_sweep_trains_ten_different_settings_and_adam(tmp_path):
     assert len({float(losses[-1]) for losses, _ in curves.values()}) == 11
     assert max(accuracies[-1] for _, accuracies in curves.values()) > 0.95
     assert (tmp_path / "sweep_digits.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_training_benchmark_reports_every_contender(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES.parent / "benches")
+    language = importlib.import_module("language")
+    monkeypatch.setattr(language, "WIDTH", 8)
+    monkeypatch.setattr(language, "DEPTH", 1)
+    arguments = [str(tmp_path / "plot.png"), "--steps=20", "--seeds=1", "--rate=0.03"]
+    importlib.import_module("training").main(arguments)
+    rows = [line.split("|") for line in capsys.readouterr().out.splitlines() if "±" in line]
+    assert len(rows) == 7
+    assert all(float(row[2].split()[0]) < np.log(128) for row in rows)
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -120,6 +120,11 @@ def like_state(new: OptState, old: OptState) -> tuple[OptState, OptState]:
     return structure.unflatten(map(cast_like, after, before)), structure.unflatten(before)
 
 
+def typed_as(new: OptState, old: OptState) -> OptState:
+    """`new` in the classes and dtypes of `old`, which the other branch returns as it is."""
+    return structure_of(old).unflatten(jax.tree.leaves(like_state(new, old)[0]))
+
+
 def step_if(
     flag: Any, step: Step, updates: Updates, state: OptState
 ) -> tuple[Updates, Updates, OptState]:

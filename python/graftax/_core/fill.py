@@ -158,3 +158,15 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         _QUIET.reset(token)
+
+
+def copy_of(params: Params, dtype: Any = None) -> PyTree:
+    """A slot that starts at the parameters' values, in buffers of its own."""
+
+    def copy(param: Any) -> Any:
+        own = getattr(param, "dtype", None)
+        if own is not None and jnp.issubdtype(own, jax.dtypes.prng_key):
+            return full(param)
+        return jnp.array(param, slot_dtype(param, dtype))
+
+    return jax.tree.map(copy, params)

@@ -230,3 +230,13 @@ def _ema(decay: Array, rest: Array, count: Array | None) -> Ema:
     # They are still Python floats under `jax.disable_jit`.
     decay, rest = jnp.asarray(decay), jnp.asarray(rest)
     return Ema(decay, rest, count, None if count is None else decay ** count.astype(decay.dtype))
+
+
+def trainable(params: Any) -> Any:
+    """The parameters, with None for those that no gradient reaches."""
+    return jax.tree.map(lambda p: p if is_trainable(p) else None, params)
+
+
+def inner(a: Array, b: Array) -> Array:
+    """The real inner product."""
+    return jnp.sum((a.conj() * b).real)

@@ -92,6 +92,9 @@ class Slot:
         )
 
 
+WEIGHTS = Slot(copies_params=True)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Count:
     """A field that counts updates.

@@ -1,12 +1,17 @@
-"""Make a transformation from a state class and a formula for one leaf."""
+"""Make a transformation from a declared state class, and a formula or an update for it."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import jax
+import jax.numpy as jnp
 
 from graftax._core.age import births
 from graftax._core.fill import zero_count
 from graftax._core.leafwise import Kernel
 from graftax._core.numerics import safe_increment
+from graftax._core.slots import Count, declaration
 from graftax._core.types import GradientTransformation, OptState, Params, PyTree, Updates
 
 
@@ -50,3 +55,33 @@ def from_kernel(
     update: Any = step if "p" in kernel.inputs else step_without_params
     update.__annotations__["state"] = cls
     return GradientTransformation(init, update)
+
+
+def from_update(
+    cls: Any,
+    start: Callable[[Params], Mapping[str, PyTree]],
+    update: Callable[..., tuple[Updates, OptState]],
+) -> GradientTransformation:
+    """The transformation whose state is a `cls`, where `from_kernel`'s one pass is too few.
+
+    Args:
+        cls: A declared NamedTuple.
+        start: Gives the first value of each field but the counts and `born`.
+        update: The update. It may mix dtypes, as a schedule's need not be the state's.
+    """
+    declared = declaration(cls)
+    assert declared, "declare the class first"
+    counts = {name: kind.start for name, kind in declared.fields.items() if isinstance(kind, Count)}
+
+    def init(params: Params) -> OptState:
+        first = {name: jnp.full((), count, jnp.int32) for name, count in counts.items()}
+        born = {"born": births(params)} if "born" in cls._fields else {}
+        return cls(**first, **start(params), **born)
+
+    @functools.wraps(update)
+    def step(*args: Any, **extra_args: Any) -> tuple[Updates, OptState]:
+        with jax.numpy_dtype_promotion("standard"):
+            return update(*args, **extra_args)
+
+    step.__annotations__ = {"state": cls}
+    return GradientTransformation(init, step)

@@ -12,6 +12,7 @@ from graftax._core.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt
 from graftax._core.recipe import recipe
 from graftax._core.slots import Count, Slot, declare
+from graftax._core.stateful import from_update
 from graftax._core.types import (
     Counter,
     GradientTransformation,
@@ -21,7 +22,7 @@ from graftax._core.types import (
     Updates,
 )
 from graftax.combinators._chain import chain
-from graftax.contrib._plumbing import from_update, value_at
+from graftax.contrib._scalars import value_at
 from graftax.transforms._decay import add_decayed_weights
 from graftax.transforms._scale import scale_by_learning_rate
 

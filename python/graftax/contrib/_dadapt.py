@@ -18,17 +18,18 @@ from graftax._core.arguments import (
     Real,
     check,
 )
-from graftax._core.fill import average
+from graftax._core.fill import average, copy_of
 from graftax._core.leafwise import leafwise
 from graftax._core.link import member
 from graftax._core.masks import restrict
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt, widen
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, inner, safe_increment, sqrt, widen
 from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Global, Slot, declare
+from graftax._core.slots import WEIGHTS, Count, Global, Slot, declare
+from graftax._core.stateful import from_update
 from graftax._core.stateless import of_updates_and_params
 from graftax._core.types import Counter, GradientTransformation, MaskOrFn, Params, PyTree, Updates
 from graftax._core.values import brief
-from graftax.contrib._plumbing import WEIGHTS, copy_of, from_update, inner, scalars, value_at
+from graftax.contrib._scalars import scalars, value_at
 
 
 @declare(

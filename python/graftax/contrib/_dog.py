@@ -7,15 +7,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from graftax._core.arguments import Dtype, NonNegative, Positive, Rate, check
+from graftax._core.fill import copy_of
 from graftax._core.leafwise import leafwise
-from graftax._core.numerics import divide, sqrt, sum_sq, widen
+from graftax._core.numerics import divide, sqrt, sum_sq, trainable, widen
 from graftax._core.recipe import recipe
-from graftax._core.slots import Global, declare
+from graftax._core.slots import WEIGHTS, Global, declare
+from graftax._core.stateful import from_update
 from graftax._core.stateless import identity
 from graftax._core.types import GradientTransformation, MaskOrFn, Params, PyTree, Updates
 from graftax._core.values import brief
 from graftax.combinators._chain import chain
-from graftax.contrib._plumbing import WEIGHTS, copy_of, from_update, scalars, trainable
+from graftax.contrib._scalars import scalars
 from graftax.transforms._decay import add_decayed_weights
 from graftax.transforms._scale import multiply, scale_by_learning_rate
 

@@ -12,11 +12,12 @@ from graftax._core.age import aged
 from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, Rate, Real
 from graftax._core.fill import average
 from graftax._core.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt, widen
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, inner, safe_increment, sqrt, widen
 from graftax._core.recipe import recipe
 from graftax._core.slots import Count, Global, Slot, declare
+from graftax._core.stateful import from_update
 from graftax._core.types import Counter, GradientTransformation, Params, PyTree, Updates
-from graftax.contrib._plumbing import as_loss, from_update, inner, scalars, value_at
+from graftax.contrib._scalars import as_loss, scalars, value_at
 
 # A model whose squared slope is no more than this gives no step.
 _FLAT = float(np.finfo(np.float64).eps)

@@ -11,8 +11,9 @@ from graftax._core.fill import zero_count
 from graftax._core.numerics import safe_increment, widen
 from graftax._core.recipe import recipe
 from graftax._core.slots import Global, declare
+from graftax._core.stateful import from_update
 from graftax._core.types import Counter, GradientTransformation, Params, PyTree, Updates
-from graftax.contrib._plumbing import as_loss, from_update, scalars
+from graftax.contrib._scalars import as_loss, scalars
 from graftax.transforms._scale import multiply
 
 _Shrinking: TypeAlias = Annotated[ArrayLike, Rule("in (0, 1)", lambda x: (x > 0) & (x < 1))]

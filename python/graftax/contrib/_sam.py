@@ -10,7 +10,7 @@ from jax import Array, lax
 from graftax._core.align import Columns
 from graftax._core.apply import apply_updates
 from graftax._core.arguments import Size
-from graftax._core.control import branch
+from graftax._core.control import branch, typed_as
 from graftax._core.fill import quietly, slot_dtype, zero_count
 from graftax._core.leafwise import leafwise
 from graftax._core.link import Member, member
@@ -19,7 +19,6 @@ from graftax._core.recipe import recipe
 from graftax._core.slots import Global, Inner, Slot, declare
 from graftax._core.stateless import of_updates
 from graftax._core.types import EmptyState, GradientTransformation, OptState, Params, Updates
-from graftax.contrib._states import typed_as
 from graftax.transforms._clip import global_norm
 from graftax.transforms._scale import multiply
 

@@ -15,18 +15,27 @@ from graftax._core.age import aged
 from graftax._core.align import Columns
 from graftax._core.arguments import Decay, Dtype, NonNegative, Rate, Real, Rule
 from graftax._core.components import components
-from graftax._core.fill import average
+from graftax._core.fill import average, copy_of
 from graftax._core.leafwise import leafwise
 from graftax._core.link import member
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt, widen
+from graftax._core.numerics import (
+    Ema,
+    abs_sq,
+    divide,
+    ema_of,
+    safe_increment,
+    sqrt,
+    trainable,
+    widen,
+)
 from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Global, Inner, declare
-from graftax._core.stateful import from_kernel
+from graftax._core.slots import WEIGHTS, Count, Global, Inner, declare
+from graftax._core.stateful import from_kernel, from_update
 from graftax._core.types import Counter, GradientTransformation, OptState, Params, PyTree, Updates
 from graftax.combinators._chain import chain
-from graftax.contrib._plumbing import WEIGHTS, copy_of, from_update, scalars, trainable, value_at
+from graftax.contrib._scalars import scalars, value_at
 from graftax.optimizers._sgd import sgd
-from graftax.schedules.polynomial import warmup_constant_schedule
+from graftax.schedules._polynomial import warmup_constant_schedule
 from graftax.transforms._decay import add_decayed_weights
 from graftax.transforms._rms import ScaleByRmsWithCountState, scale_by_rms
 from graftax.transforms._scale import scale_by_learning_rate

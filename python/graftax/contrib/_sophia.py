@@ -11,7 +11,7 @@ from jax import Array
 
 from graftax._core.align import Columns
 from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, Rate, Size, SizeOrZero
-from graftax._core.control import branch
+from graftax._core.control import branch, typed_as
 from graftax._core.fill import average, fresh_key, zero_count
 from graftax._core.leafwise import leafwise
 from graftax._core.link import member
@@ -20,7 +20,6 @@ from graftax._core.recipe import recipe
 from graftax._core.slots import Count, Global, Inner, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, MaskOrFn, OptState, Params, Updates
 from graftax.combinators._chain import chain
-from graftax.contrib._states import typed_as
 from graftax.transforms._decay import add_decayed_weights
 from graftax.transforms._scale import scale_by_learning_rate
 

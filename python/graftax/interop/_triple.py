@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 from jax.example_libraries.optimizers import Optimizer
 
 from graftax._core.apply import apply_updates
-from graftax._core.slots import Inner, Slot, declare
+from graftax._core.slots import WEIGHTS, Inner, declare
 from graftax._core.types import GradientTransformation, OptState, Params, Updates
 from graftax.combinators._foreign import as_own
 
 
-@declare(params=Slot(copies_params=True), inner_state=Inner())
+@declare(params=WEIGHTS, inner_state=Inner())
 class TripleState(NamedTuple):
     """The parameters, and the transformation's own state."""
 

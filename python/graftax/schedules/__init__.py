@@ -9,17 +9,17 @@ from graftax.combinators._inject import (
     inject_hyperparams,
 )
 from graftax.combinators._inject import inject_hyperparams as inject_stateful_hyperparams
-from graftax.schedules.constant import constant_schedule
-from graftax.schedules.cosine import (
+from graftax.schedules._constant import constant_schedule
+from graftax.schedules._cosine import (
     cosine_decay_schedule,
     sgdr_schedule,
     warmup_cosine_decay_schedule,
 )
-from graftax.schedules.exponential import exponential_decay, warmup_exponential_decay_schedule
-from graftax.schedules.join import join_schedules
-from graftax.schedules.onecycle import cosine_onecycle_schedule, linear_onecycle_schedule
-from graftax.schedules.piecewise import piecewise_constant_schedule, piecewise_interpolate_schedule
-from graftax.schedules.polynomial import (
+from graftax.schedules._exponential import exponential_decay, warmup_exponential_decay_schedule
+from graftax.schedules._join import join_schedules
+from graftax.schedules._onecycle import cosine_onecycle_schedule, linear_onecycle_schedule
+from graftax.schedules._piecewise import piecewise_constant_schedule, piecewise_interpolate_schedule
+from graftax.schedules._polynomial import (
     linear_schedule,
     polynomial_schedule,
     warmup_constant_schedule,

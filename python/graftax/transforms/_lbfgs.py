@@ -17,6 +17,7 @@ from graftax._core.numerics import (
     cast_like,
     common_dtype,
     divide,
+    inner,
     is_inert,
     safe_increment,
     shrink_factor,
@@ -86,7 +87,7 @@ def _changes(g: Array, p: Array, params: Array, updates: Array) -> tuple[Array, 
 
 @leafwise("product")
 def _dot(g: Array, other: Array) -> Array:
-    return jnp.sum((g.conj() * other).real)
+    return inner(g, other)
 
 
 @leafwise()

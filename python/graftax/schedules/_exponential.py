@@ -10,8 +10,8 @@ from graftax._core.recipe import recipe
 from graftax._core.types import Schedule
 from graftax.schedules._arguments import Factor, RealOrInfinite, Steps
 from graftax.schedules._formula import Constant, Formula, formula
+from graftax.schedules._polynomial import after_warmup
 from graftax.schedules._steps import Position, plain, position
-from graftax.schedules.polynomial import after_warmup
 
 
 @recipe

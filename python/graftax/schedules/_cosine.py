@@ -12,10 +12,10 @@ from graftax._core.recipe import recipe
 from graftax._core.types import Schedule
 from graftax.schedules._arguments import PositiveSteps, Steps
 from graftax.schedules._formula import formula
+from graftax.schedules._join import in_sequence
+from graftax.schedules._polynomial import after_warmup
 from graftax.schedules._progress import progress
 from graftax.schedules._steps import Position, origin, plain, position
-from graftax.schedules.join import in_sequence
-from graftax.schedules.polynomial import after_warmup
 
 
 @recipe
