@@ -88,3 +88,17 @@ def test_a_frozen_parameter_stays_and_gets_a_residual_when_it_thaws():
     assert thawed.residual["b"] is state.residual["b"]
     assert not thawed.residual["a"].any()
     assert not jax.tree.leaves(gx.migrate(gx.sgd(1e-3), thawed, p, p))
+
+
+def test_zero_updates_and_infinite_parameters_pass_through():
+    tx, params = gx.compensated(gx.MultiSteps(gx.sgd(0.01), 2)), make((20_000,), jnp.bfloat16)
+    params, state = run(tx, params, steps=4)
+    assert not tx.update(params, state, params)[0].any()
+    p, state = descend(gx.compensated(gx.sgd(0.1)), jnp.array([-jnp.inf], jnp.bfloat16), 2)
+    assert (p[0], state.residual[0]) == (-jnp.inf, 0)
+
+
+def test_a_parameter_that_became_narrow_is_not_left_uncompensated():
+    tx, narrow = gx.compensated(gx.sgd(0.1)), make({"w": (2,)}, jnp.bfloat16)
+    with pytest.raises(ValueError, match=r"no residual for 'w'.*gx.migrate"):
+        tx.update(narrow, tx.init(make({"w": (2,)})), narrow)

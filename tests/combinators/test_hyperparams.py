@@ -118,3 +118,10 @@ def test_a_step_must_exist_and_be_a_whole_number():
     for bad in -1, 0.5:
         with pytest.raises(ValueError, match="whole number, at least 0"):
             gx.set_step_count(gx.adam(0.1).init(PARAMS), bad)
+
+
+@pytest.mark.parametrize("value", [float("nan"), jnp.array(jnp.nan)])
+def test_nan_cannot_be_set(value):
+    state = gx.inject_hyperparams(gx.sgd)(0.1).init(jnp.ones(1))
+    with pytest.raises(ValueError, match="learning_rate' to NaN"):
+        gx.set_hyperparams(state, learning_rate=value)

@@ -49,7 +49,8 @@ def test_the_stored_format_is_fixed():
     want = [(64,), (8, 8), (480, 4), (50257, 16), (4096, 64), (4, 4, 4)]
     assert list(map(block_counts, shapes)) == want
     signed, unsigned = np.int8([-127, 0, 64, 1]), np.uint8([255, 0, 128, 1])
-    got = [gx.Quantized(codes, np.float32([2, 4])).decode() for codes in (signed, unsigned)]
+    stored = [gx.Quantized(codes.repeat(20), np.float32([2, 4])) for codes in (signed, unsigned)]
+    got = [x.decode()[::20] for x in stored]
     want = [[-2, 0, 4 * (64 / 127) ** 2, 4 / 127**2], [2, 0, 4 * (128 / 255) ** 4, 4 / 255**4]]
     np.testing.assert_allclose(got, want, rtol=1e-6)
     state = gx.store_state(gx.scale_by_adam(), jnp.int8).init(make(SHAPES))
@@ -228,3 +229,23 @@ def test_bad_arguments_are_refused_and_an_undeclared_state_earns_a_warning():
     own = gx.GradientTransformation(lambda p: {"old": p}, lambda g, state: (g, state))
     with pytest.warns(UserWarning, match=r"'old/w' exact.*gx.slots.declare"):
         assert_equal(gx.store_state(own, "int8").init(params).inner_state["old"], params)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+@pytest.mark.parametrize(
+    "tx", [gx.rmsprop(1e-3, centered=True), gx.contrib.madgrad(0.01), gx.contrib.cocob()], ids=repr
+)
+def test_slots_whose_error_would_be_magnified_are_not_rounded(tx, dtype):
+    params = make(SHAPES)
+    assert_close(run(gx.store_state(tx, dtype), params)[0], run(tx, params)[0], 1e-6)
+
+
+def test_a_state_in_another_form_or_with_split_blocks_is_refused():
+    params = make(SHAPES)
+    int8, brain = (gx.store_state(gx.adam(0.1), dtype) for dtype in ("int8", "bfloat16"))
+    for state in brain.init(params), gx.tree.set(int8.init(params), mu=params):
+        with pytest.raises(ValueError, match=r"needs int8 slots, but .*'0/mu/w'.*gx.migrate"):
+            int8.update(params, state)
+    codes, scales = gx.tree.get(int8.init(params), "mu")["w"]
+    with pytest.raises(ValueError, match="shard_map has split their blocks"):
+        gx.Quantized(codes[:, :8], scales).decode()

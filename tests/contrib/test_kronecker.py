@@ -233,8 +233,21 @@ def test_an_axis_that_outgrows_the_cap_needs_a_drop(factory):
     old, state = run(tx, make({"w": (4, 5)}))
     with pytest.raises(SurgeryError, match="statistics"):
         gx.migrate(tx, state, old, new, Resize("w"))
-    got = gx.migrate(tx, state, old, new, Resize("w"), Drop("w", fields="statistics"))
-    assert np.isfinite(run(tx, new, got)[0]["w"]).all()
+    edits = [Resize("w"), Drop("w", fields="statistics")]
+    if factory is soap:
+        with pytest.raises(SurgeryError, match=r"rotated_nu.*in the coordinates of bases"):
+            gx.migrate(tx, state, old, new, *edits)
+        edits.append(Drop("w", fields="rotated_nu"))
+    got = gx.migrate(tx, state, old, new, *edits)
+    # Shampoo's other root had the power for two axes.
+    assert not factors(got)["w"][1].any()
+    assert 0 < abs(tx.update(new, got, new)[0]["w"]).max() < 0.1
+
+
+def test_shampoo_takes_gradients_whose_covariance_nearly_overflows():
+    grads = np.random.default_rng(0).normal(size=(30, 64, 64))
+    got, want = (steps_of(scale_by_shampoo(graft=None), grads * size) for size in (1e18, 1))
+    assert_close(got[3:], want[3:], 1e-3)
 
 
 def test_adamw_s_moments_go_on_under_shampoo():

@@ -151,3 +151,37 @@ def test_so_does_a_backend_that_is_not_installed():
     env = {**os.environ, "KERAS_BACKEND": "tensorflow"}
     result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert "RuntimeError: to_keras needs Keras's JAX backend" in result.stderr
+
+
+def two_rates(first):
+    def labels(params):
+        return gx.tree.labels(params, {first: "slow"}, default="fast")
+
+    adam = gx.inject_hyperparams(gx.adam)
+    return gx.partition({"slow": adam(0.01), "fast": adam(0.1)}, labels)
+
+
+def test_keras_s_own_settings_are_refused_where_they_cannot_work():
+    optimizer = fit(network(two_rates("**/head")), 1).optimizer
+    with pytest.raises(ValueError, match="several rates: fast/learning_rate, slow/learning_rate"):
+        optimizer.learning_rate = optimizer.learning_rate / 2
+    with pytest.raises(TypeError, match="mask="):
+        to_keras(gx.adamw(0.1)).exclude_from_weight_decay(var_names=["bias"])
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded"), [(gx.adam(0.1), gx.adamax(0.1)), (two_rates("**/a"), two_rates("**/b"))]
+)
+def test_a_state_of_the_same_shapes_and_another_meaning_is_not_loaded(saved, loaded, tmp_path):
+    def built(tx):
+        model = keras.Sequential(
+            [keras.Input((2,)), *(keras.layers.Dense(2, name=n) for n in "ab")]
+        )
+        model.compile(to_keras(tx), loss="mse")
+        model.optimizer.build(model.trainable_variables)
+        return model
+
+    built(saved).save_weights(tmp_path / "m.weights.h5")
+    built(saved).load_weights(tmp_path / "m.weights.h5")
+    with pytest.raises(ValueError, match="saved optimizer state is not that of"):
+        built(loaded).load_weights(tmp_path / "m.weights.h5")

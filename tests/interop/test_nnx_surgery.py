@@ -94,3 +94,15 @@ def test_a_failure_leaves_the_optimizer_untouched():
         migrate_nnx(optimizer, model, tx=gx.adamw(0.1))
     assert optimizer.opt_state is state
     assert optimizer.tx == gx.adam(0.1)
+
+
+@pytest.mark.parametrize("trained_by", [gx.adam(0.1), gx.sgd(0.1)], ids=repr)
+def test_layers_that_a_pattern_froze_can_thaw(trained_by):
+    model, optimizer = trained(
+        gx.partition({"frozen": gx.set_to_zero(), "trained": trained_by}, frozen_body)
+    )
+    had = gx.to_flat(optimizer.opt_state)
+    plan = migrate_nnx(optimizer, model, tx=gx.adam(0.1))
+    assert "0/mu/body/kernel" in plan.fresh
+    assert (len(plan.moved), plan.dropped) == (len(had), ())
+    step(model, optimizer)

@@ -158,3 +158,11 @@ def test_adamw_s_moments_carry_over_and_new_rows_start_as_under_a_fresh_optimize
     np.testing.assert_array_equal(gx.tree.get(state, "nu")["w"][:2], before[0].nu["w"])
     assert gx.step_count(state) == 20
     assert_close(run(tx, new, state)[0]["w"][2:], run(tx, new)[0]["w"][2:], 1e-6)
+
+
+def test_a_traced_index_reports_the_same_hyperparameters():
+    def report(idx):
+        tx = opt_list.optimizer_for_idx(idx, 10)
+        return gx.hyperparams(tx.init(jnp.ones(2)), tx)
+
+    assert_close(jax.jit(report)(13), report(13), 1e-6)

@@ -113,6 +113,11 @@ def _decode(x: Quantized) -> Any:
             f"A Quantized has codes of dtype {x.codes.dtype}. To compute on a stored state, first "
             "convert it with gx.migrate, to the optimizer without store_state."
         )
+    if x.codes.size < _SMALLEST_BLOCK * x.block_scales.size:
+        raise ValueError(
+            f"Codes of shape {x.codes.shape} do not fit scales of shape {counts}. If shard_map has "
+            "split their blocks, split that axis fewer ways, or use jit in its place."
+        )
 
     def values(codes: Array, scales: Array) -> Array:
         codes = _tiled(codes, counts).astype(jnp.float32)

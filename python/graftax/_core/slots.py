@@ -61,6 +61,9 @@ class Slot:
         history: The values of all parameters only make sense together, so the whole state starts
             again when any parameter changes.
         learned: False if training loses nothing without it.
+        exact: `store_state` must not round it, as the update would magnify the error.
+        basis: Names the field of per-axis matrices in whose coordinates the values are. They are
+            lost with any of those matrices.
         derived: It is computed from other slots. An array of it that an edit would change starts as
             `init` starts it, and the update must then compute it again.
         window: Names the field that counts how many gradients the slot has gathered. At zero, the
@@ -76,6 +79,8 @@ class Slot:
     summary: Literal["sum", "max", "min"] | None = None
     history: bool = False
     learned: bool = True
+    exact: bool = False
+    basis: str | None = None
     derived: bool = False
     window: str | None = None
     births: bool = False

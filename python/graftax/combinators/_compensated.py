@@ -13,7 +13,7 @@ from graftax._core.control import like_state
 from graftax._core.fill import full
 from graftax._core.leafwise import leafwise
 from graftax._core.link import Member, member
-from graftax._core.numerics import is_narrow, widen_narrow
+from graftax._core.numerics import is_inert, is_narrow, widen_narrow
 from graftax._core.recipe import recipe
 from graftax._core.rounding import nearest
 from graftax._core.slots import Inner, Slot, declare
@@ -41,7 +41,9 @@ def _carry(g: Array, p: Array, residual: Array, *, dtype: Any) -> tuple[Array, A
     # A step that the parameter's dtype holds gives the same sum in any `apply_updates`.
     step = nearest(nearest(p + owed, dtype) - p, dtype)
     taken = nearest(p + step, dtype) - p
-    return step.astype(dtype), owed - taken
+    # A zero update stays one, as between the steps of `MultiSteps`. An infinity has no remainder.
+    idle = (g == 0) | ~jnp.isfinite(owed - taken)
+    return jnp.where(idle, g, step).astype(dtype), jnp.where(idle, residual, owed - taken)
 
 
 @recipe
@@ -82,9 +84,19 @@ def compensated(tx: GradientTransformation) -> GradientTransformation:
         updates: Updates, state: CompensatedState, params: Params, **extra_args: Any
     ) -> tuple[Updates, CompensatedState]:
         # In float32 from the start, or the links would round off a small weight decay themselves.
-        updates, new = inner.update(widen_narrow(updates), state.inner_state, params, extra_args)
+        with noting_zeros() as zeros:
+            updates, new = inner.update(
+                widen_narrow(updates), state.inner_state, params, extra_args
+            )
         given = Columns("updates", updates)
         weights, owed = given.alike("params", params), given.of("the residual", state.residual)
+        frozen = set(map(id, jax.tree.leaves(zeros)))
+        for i, (g, p, r) in enumerate(zip(given.leaves, weights, owed, strict=True)):
+            if is_narrow(p) and not (_holds(r) or g is None or is_inert(g) or id(g) in frozen):
+                raise ValueError(
+                    f"compensated has no residual for {given.paths()[i]!r}, which is {p.dtype}. If "
+                    "its dtype has changed, carry the state over with gx.migrate."
+                )
         steps, residual = given.leaves, state.residual
         for dtype in {p.dtype for p, r in zip(weights, owed, strict=True) if _holds(r)}:
             rows = zip(given.leaves, weights, owed, strict=True)

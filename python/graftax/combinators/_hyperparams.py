@@ -216,6 +216,8 @@ def _like(value: Any, old: Any, path: str) -> Any:
             f"Cannot set {path!r} to {brief(value)}: give a number. For a schedule, build the "
             "optimizer with it, and carry the state over with gx.migrate."
         )
+    if not isinstance(value, jax.core.Tracer) and np.any(np.isnan(np.asarray(value))):
+        raise ValueError(f"Cannot set {path!r} to NaN, which would spoil every parameter.")
     if np.shape(value) not in ((), np.shape(old)):
         raise ValueError(f"{path!r} has shape {np.shape(old)}, but got shape {np.shape(value)}.")
     if not (isinstance(value, Array) or np.ndim(value)):

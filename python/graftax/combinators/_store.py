@@ -84,6 +84,7 @@ def store_state(tx: GradientTransformation, dtype: Any) -> GradientTransformatio
     ) -> tuple[Updates, StoredState]:
         stored, structure = jax.tree.flatten(state.inner_state, is_leaf=is_quantized)
         old = jax.tree.unflatten(structure, map(_read, stored))
+        _check_form(form, stored, old)
         updates, new = inner.update(widen_narrow(updates), old, params, extra_args)
         leaves, structure = jax.tree.flatten(like_state(new, old)[0])
         for i, before in enumerate(stored):
@@ -138,7 +139,7 @@ def _storable(state: OptState) -> dict[int, Slot]:
         for i, kind in _declared(state).items()
         if isinstance(kind, Slot)
         and (kind.axes is elementwise or kind.mean_of)
-        and not (kind.copies_params or kind.history)
+        and not (kind.exact or kind.copies_params or kind.history)
         and jnp.issubdtype(leaves[i].dtype, jnp.floating)
     }
 
@@ -152,6 +153,22 @@ def _warn_of_undeclared(state: OptState) -> None:
             f"store_state leaves {first_few(large)} exact, because their class does not say what "
             "they hold. Declare it with gx.slots.declare.",
             stacklevel=4,
+        )
+
+
+def _check_form(form: str, stored: list[Any], wide: OptState) -> None:
+    """Refuse a state that is kept otherwise, as it would stay so."""
+    storable, misfits = _storable(wide), []
+    for i, leaf in enumerate(stored):
+        has = "int8" if is_quantized(leaf) else "bfloat16" if _is_rounded(leaf) else "float32"
+        small = has == "float32" and form == "int8" and np.size(leaf) < SMALLEST_QUANTIZED
+        if i in storable and has != form and not small:
+            misfits.append(i)
+    if misfits:
+        paths = leaf_paths(wide)
+        raise ValueError(
+            f"store_state needs {form} slots, but {first_few([repr(paths[i]) for i in misfits])} "
+            "is kept otherwise. Convert the state with gx.migrate(tx, state, params, params)."
         )
 
 

@@ -18,13 +18,14 @@ from graftax.transforms._decay import add_decayed_weights
 from graftax.transforms._scale import scale_by_learning_rate
 
 
+# The weights are computed from these sums anew at each step, so an error in one moves them.
 @declare(
     ["eps"],
     init_particles=WEIGHTS,
-    cumulative_gradients=Slot(),
-    scale=Slot(signed=False),
-    subgradients=Slot(signed=False),
-    reward=Slot(signed=False),
+    cumulative_gradients=Slot(exact=True),
+    scale=Slot(signed=False, exact=True),
+    subgradients=Slot(signed=False, exact=True),
+    reward=Slot(signed=False, exact=True),
 )
 class COCOBState(NamedTuple):
     """The first parameters, the sum of `-g`, the largest `|g|`, the sum of `|g|`, and the gains."""

@@ -55,10 +55,12 @@ def times(matrices: Mapping[int, Array], x: Array) -> Array:
     return x
 
 
-def unit_trace(statistic: Array) -> tuple[Array, Array]:
-    """A statistic over its trace, whose eigenvalues neither overflow nor vanish, and that trace."""
-    trace = jnp.trace(statistic).real
-    return statistic / jnp.where(trace == 0, 1, trace), trace
+def normalized(statistic: Array) -> tuple[Array, Array]:
+    """A statistic over its largest entry, so that no eigenvalue overflows, and that entry."""
+    size = jnp.max(jnp.diagonal(statistic).real)
+    # In two steps, as XLA multiplies by a reciprocal, and that of a large number is flushed to 0.
+    root = jnp.sqrt(jnp.where(size == 0, 1, size))
+    return lax.optimization_barrier(statistic / root) / root, size
 
 
 @jax.jit

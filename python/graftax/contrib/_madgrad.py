@@ -18,7 +18,8 @@ from graftax.combinators._chain import chain
 from graftax.transforms._decay import add_decayed_weights
 
 
-@declare(count=Count(), grad_sum_sq=Slot(signed=False), s=Slot(), x0=WEIGHTS)
+# The weights are computed from these sums anew at each step, so an error in one moves them.
+@declare(count=Count(), grad_sum_sq=Slot(signed=False, exact=True), s=Slot(exact=True), x0=WEIGHTS)
 class MadgradState(NamedTuple):
     """Weighted sums of the squared gradient and of the gradient, and the first parameters."""
 

@@ -69,10 +69,10 @@ def _gather(g: Array, statistics: Sequence[Array], *, decay: Array, weight: Arra
 
 def _inverse_root(_: None, shared: Any, root: Array, statistic: Array, axes: Array) -> Array:
     due, ridge, bias = shared
-    unit, trace = kronecker.unit_trace(statistic)
+    unit, size = kronecker.normalized(statistic)
     values, vectors = jnp.linalg.eigh(unit)
-    power, values = -0.5 / axes.astype(trace.dtype), jnp.maximum(values, 0) + ridge * values[-1]
-    scales = jnp.where(trace == 0, 0, values**power * (trace / bias) ** power)
+    power, values = -0.5 / axes.astype(size.dtype), jnp.maximum(values, 0) + ridge * values[-1]
+    scales = jnp.where(size == 0, 0, (values / bias) ** power * size**power)
     new = jnp.matmul(vectors * scales[None], adjoint(vectors), precision=kronecker.EXACT)
     return jnp.where(due | kronecker.is_awaited(root, statistic), new, root)
 

@@ -26,7 +26,7 @@ from graftax.transforms._scale import scale_by_learning_rate
 @declare(
     count=Count(),
     mu=Slot(),
-    rotated_nu=Slot(signed=False, debiased_by="b2"),
+    rotated_nu=Slot(signed=False, debiased_by="b2", basis="bases"),
     statistics=kronecker.STATISTICS,
     bases=kronecker.FACTORS,
 )
@@ -78,11 +78,11 @@ def _eigenbasis(unit: Array) -> tuple[Array, Array]:
 
 
 def _next_basis(_: None, due: Array, old: _Change, statistic: Array) -> _Change:
-    unit, trace = kronecker.unit_trace(statistic)
+    unit, size = kronecker.normalized(statistic)
     values, basis = _eigenbasis(unit)
     first = kronecker.is_awaited(old.basis, statistic)
-    basis = jnp.where(first | (due & (trace > 0)), basis, old.basis)
-    return _Change(basis, jnp.where(first, values * trace, 0))
+    basis = jnp.where(first | (due & (size > 0)), basis, old.basis)
+    return _Change(basis, jnp.where(first, values * size, 0))
 
 
 @jax.jit

@@ -15,10 +15,12 @@ import numpy as np
 from graftax._core.apply import apply_updates
 from graftax._core.components import components
 from graftax._core.types import GradientTransformation, OptState, Params
+from graftax._native import leaves_with_keys
 from graftax.combinators._hyperparams import hyperparams, set_hyperparams
 from graftax.surgery._compare import check_state
 from graftax.surgery._flat import to_flat
 from graftax.surgery._placement import named_sharding, typed_like
+from graftax.surgery._start import Start
 
 _LAYOUT = "graftax_layout"
 
@@ -105,7 +107,19 @@ class GraftaxOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
+        if several := [key for key in hyperparams(self.state) if key.endswith("/learning_rate")]:
+            raise ValueError(
+                f"The optimizer has several rates: {', '.join(several)}. Set them by name: "
+                "optimizer.state = gx.set_hyperparams(optimizer.state, ...)."
+            )
         self._assign(set_hyperparams(self.state, learning_rate=value))
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        """Refuse, because Keras does not apply the weight decay."""
+        raise TypeError(
+            "A graftax optimizer chooses what decays by its own mask, as in "
+            "gx.adamw(rate, mask=lambda params: gx.tree.mask(params, '**/kernel'))."
+        )
 
     @property
     def params(self) -> Params:
@@ -131,10 +145,13 @@ class GraftaxOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
                 held.keys[key].assign(value)
 
     def _layout(self) -> int:
-        """A checksum of the state's classes and shapes, as Keras loads variables by position."""
-        like = self._held.like
+        """A checksum of what each variable means, as Keras loads them by position alone."""
+        like, positions = self._held.like, {key: i for i, key in enumerate(self._held.keys)}
         classes = [type(part.state).__name__ for part in components(like) if part.fields]
-        return zlib.crc32(repr((classes, [x.shape for x in jax.tree.leaves(like)])).encode())
+        variants = sorted(Start(self._held.tx, self.params, shapes_only=True).variants.items())
+        keys, leaves = leaves_with_keys(like)
+        owners = [[positions[key] for key in path if key in positions] for path in keys]
+        return zlib.crc32(repr((classes, variants, owners, [x.shape for x in leaves])).encode())
 
     def _check_layout(self, store: Any) -> None:
         if int(np.asarray(store[_LAYOUT])) != self._layout():

@@ -7,7 +7,7 @@ from graftax._core.control import is_traced
 from graftax._core.recipe import recipe
 from graftax._core.types import GradientTransformation
 from graftax.combinators._chain import chain
-from graftax.opt_list._nadamw import Switch, from_rests, scale_by_nadamw
+from graftax.opt_list._nadamw import Switch, precise_nadamw, scale_by_nadamw
 from graftax.opt_list._schedule import warmup_hold_cosine_schedule
 from graftax.opt_list._table import Index, row
 from graftax.transforms._decay import add_decayed_weights
@@ -90,9 +90,8 @@ def optimizer_for_idx(
     rests = s.pop("rest1"), s.pop("rest2")
     if not is_traced(idx):
         return nadamw_cosine(training_steps=training_steps, long_warmup=long_warmup, **s, **options)
-    rescale = from_rests(
-        *rests, s["epsilon"], s["use_nesterov"], s["adamw_weight_decay"], **options
-    )
+    own = (s[name] for name in ("beta1", "beta2", "epsilon", "use_nesterov", "adamw_weight_decay"))
+    rescale = precise_nadamw(*own, rests=rests, **options)  # type: ignore[misc]
     schedule = s["warmup_fraction"], s["min_learning_rate_mult"], s["constant_fraction"]
     return _around(
         rescale,

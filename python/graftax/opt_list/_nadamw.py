@@ -50,24 +50,27 @@ def _nadamw(
     return (divide(ahead, sqrt(nu) + eps) + weight_decay * p) * (jnp.sqrt(second) / first), mu, nu
 
 
-def from_rests(
-    rest1: Any,
-    rest2: Any,
-    eps: Any,
-    nesterov: Any,
-    weight_decay: Any,
-    mu_dtype: Any = None,
-    nu_dtype: Any = None,
-    track_age: bool = False,
+@recipe
+def precise_nadamw(
+    b1: Decay,
+    b2: Decay,
+    eps: NonNegative,
+    nesterov: Switch,
+    weight_decay: Real,
+    rests: Sequence[Any],
+    mu_dtype: Dtype,
+    nu_dtype: Dtype,
+    track_age: bool,
 ) -> GradientTransformation:
-    """`scale_by_nadamw`, from `1 - b1` and `1 - b2`. In float32, these have more digits."""
+    """`scale_by_nadamw`, given `1 - b1` and `1 - b2` too. In float32, those have more digits."""
+    rest1, rest2 = rests
     options = {"rest1": rest1, "rest2": rest2, "eps": eps, "weight_decay": weight_decay}
     return from_kernel(
         _nadamw,
         AgedScaleByAdamState if track_age else ScaleByAdamState,
         lambda params: {
-            "mu": average(params, 1 - rest1, mu_dtype, "mu_dtype"),
-            "nu": average(params, 1 - rest2, nu_dtype, "nu_dtype"),
+            "mu": average(params, b1, mu_dtype, "mu_dtype"),
+            "nu": average(params, b2, nu_dtype, "nu_dtype"),
         },
         lambda count: {"count": count, "nesterov": jnp.asarray(nesterov, float), **options},
     )
@@ -96,5 +99,5 @@ def scale_by_nadamw(
         >>> tx.update(p, tx.init(p), p)[0].round(3)
         Array([-1.,  1.], dtype=float32)
     """
-    rest1, rest2 = (1.0 - (b if isinstance(b, int | float) else widen(b)) for b in (b1, b2))
-    return from_rests(rest1, rest2, eps, nesterov, weight_decay, mu_dtype, nu_dtype, track_age)
+    rests = [1.0 - (b if isinstance(b, int | float) else widen(b)) for b in (b1, b2)]
+    return precise_nadamw(b1, b2, eps, nesterov, weight_decay, rests, mu_dtype, nu_dtype, track_age)

@@ -31,6 +31,17 @@ def _paths_of(action: str, meaning: str) -> Any:
     return property(lambda plan: plan._summary.paths(action), doc=f"The paths of {meaning}.")
 
 
+def _old_start(old_tx: Any, old_params: Params, stand_in: Params) -> Start:
+    try:
+        return Start(old_tx, old_params, "old_tx", shapes_only=True)
+    except Exception:
+        if stand_in is None:
+            raise
+    # A mask may name parameters that have no state, which `old_params` need not list. A typed
+    # state only asks for the kinds of the old links, and any parameters show those.
+    return Start(old_tx, stand_in, "old_tx", shapes_only=True)
+
+
 class Plan:
     """What `migrate` would do with each array. Print it to see. Make it with `plan_migration`."""
 
@@ -69,7 +80,7 @@ class Plan:
         same = None if old_tx is None else bool(old_tx == tx)
         before = None
         if same is False or (raw and same):
-            before = Start(old_tx, old_params, "old_tx", shapes_only=True)
+            before = _old_start(old_tx, old_params, None if raw else new_params)
         if raw and before:
             numbered = numbered_like(state, before.state, "old_tx for old_params")
             old = Anatomy(numbered, jax.tree.leaves(state), old_model)

@@ -137,6 +137,17 @@ class SlotMatcher:
             # Until now, every entry was as old as the counter.
             vectors = [old_piece(ZEROS, (axis,), (size,)) for axis, size in enumerate(old.shape)]
             return vectors or [old_piece(ZEROS, (), ())]
+        frame = field if slot.derived else slot.basis
+        if frame and len(old.shape) == len(self._new.model.shapes[param]):
+            had, has = (
+                _in_use(self._old, giver, frame, old.param),
+                _in_use(self._new, unit, frame, param),
+            )
+            # A factor may depend on how many there are.
+            if had != has if slot.derived else had - has:
+                reason = f"it is in the coordinates of {frame} that are let go"
+                self.obstacles.update(dict.fromkeys(giver.slots[field][old.param].values(), reason))
+                return []
         pieces, by_axis = [], slot.summary in ("max", "min") or slot.axes is square_per_axis
         for name, cells in giver.slots.items():
             same = giver.slot(name).mean_of == slot.mean_of if slot.mean_of else name == field
@@ -153,6 +164,12 @@ class SlotMatcher:
                     if holder is None:
                         donors[number] = giver, name
         return pieces
+
+
+def _in_use(state: Anatomy, unit: Unit, field: str, param: int) -> set[Keys]:
+    """The parts of a parameter's slot that are no placeholders."""
+    parts = unit.slots[field].get(param, {})
+    return {part for part in parts if state.axes(unit, field, param, part) is not None}
 
 
 def _first_quantity(unit: Unit) -> str | None:

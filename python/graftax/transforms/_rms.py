@@ -1,5 +1,7 @@
 """RMSProp's rescaling, plain and centred."""
 
+import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -16,6 +18,8 @@ from graftax._core.types import Counter, GradientTransformation, Params, Updates
 
 _SQUARES = Slot(signed=False, mean_of="squared gradient")
 _BIASED_SQUARES = Slot(signed=False, mean_of="squared gradient", debiased_by="decay")
+# The centred variance is a small difference of its two averages.
+_exact = functools.partial(dataclasses.replace, exact=True)
 
 
 @declare(["initial_scale"], nu=_SQUARES)
@@ -33,7 +37,7 @@ class ScaleByRmsWithCountState(NamedTuple):
     nu: Updates
 
 
-@declare(["initial_scale"], mu=Slot(), nu=_SQUARES)
+@declare(["initial_scale"], mu=Slot(exact=True), nu=_exact(_SQUARES))
 class ScaleByRStdDevState(NamedTuple):
     """Moving averages of the gradient and of its square."""
 
@@ -41,7 +45,7 @@ class ScaleByRStdDevState(NamedTuple):
     nu: Updates
 
 
-@declare(["initial_scale"], count=Count(), mu=Slot(), nu=_BIASED_SQUARES)
+@declare(["initial_scale"], count=Count(), mu=Slot(exact=True), nu=_exact(_BIASED_SQUARES))
 class ScaleByRStdDevWithCountState(NamedTuple):
     """`ScaleByRStdDevState`, with the count for a bias correction."""
 
