@@ -101,7 +101,7 @@ def _dadapt_bound(
     size = jnp.maximum(sqrt(exp_avg_sq.real) + eps, jnp.finfo(eps.dtype).tiny ** 0.5)
     terms = (g.conj() * grad_sum).real / size
     agreement = rate * jnp.sum(terms) if born is None else jnp.sum(rate * terms)
-    return agreement, jnp.sum(jnp.abs(b3(grad_sum, rate * g)))
+    return agreement, jnp.sum(jnp.abs(b3.decay * grad_sum + (b3.rest * rate) * g))
 
 
 @leafwise("update, exp_avg, exp_avg_sq, grad_sum")
@@ -147,7 +147,8 @@ def _prodigy_bound(
 ) -> tuple[Array, Array]:
     rate = rate * _correction(b1, b2, born)
     total = _prodigy_sum(g, grad_sum, rate, b3, d, growth, safeguard)
-    return inner(rate * g, params0 - p), jnp.sum(jnp.abs(total))
+    progress = rate * inner(g, params0 - p) if born is None else inner(rate * g, params0 - p)
+    return progress, jnp.sum(jnp.abs(total))
 
 
 @leafwise("update, exp_avg, exp_avg_sq, grad_sum")
@@ -254,6 +255,9 @@ def dadapt_adamw(
 
         agreement, length = _dadapt_bound.sum(updates, *slots, **shared)
         numerator = slow(widen(state.numerator_weighted), agreement)
+        # A zero that waits for the sums, or XLA would copy the old slots for them to read.
+        wait = (agreement + length > length + agreement).astype(slow.decay.dtype)
+        shared |= {k: e._replace(decay=e.decay + wait) for k, e in [("b2", second), ("b3", slow)]}
         updates, m, v, total = _dadapt(updates, state.exp_avg, *slots, **shared)
         decay = weight_decay * rate * _correction(first, second)
         return _decayed(updates, params, decay, weight_decay_mask), state._replace(
