@@ -1,6 +1,7 @@
 """Gradient transformations for JAX whose state can be read, edited and carried over."""
 
 from graftax import (
+    _moved,
     assignment,
     contrib,
     interop,
@@ -17,13 +18,12 @@ from graftax import (
     tree,
     tree_utils,
 )
-from graftax._core.apply import apply_updates
 from graftax._core.errors import PrecisionWarning
-from graftax._core.masks import MaskedState
+from graftax._core.factory.masks import MaskedState
+from graftax._core.factory.stateless import identity, set_to_zero
+from graftax._core.kernel.apply import apply_updates
 from graftax._core.numerics import safe_increment
 from graftax._core.numerics import safe_increment as safe_int32_increment
-from graftax._core.quantized import Quantized
-from graftax._core.stateless import identity, set_to_zero
 from graftax._core.types import (
     ArrayTree,
     EmptyState,
@@ -41,6 +41,7 @@ from graftax._core.types import (
     Updates,
     init_empty_state,
 )
+from graftax._storage.quantized import Quantized
 from graftax._utilities.gradients import scale_gradient
 from graftax._utilities.normal import multi_normal
 from graftax._utilities.norms import safe_norm, safe_root_mean_squares
@@ -481,3 +482,5 @@ __all__ = [
     "yogi",
     "zero_nans",
 ]
+
+_moved.register()

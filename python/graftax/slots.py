@@ -1,6 +1,6 @@
 """Declare what each field of your own state class is, for lookup and surgery to read."""
 
-from graftax._core.slots import (
+from graftax._core.state.slots import (
     Count,
     Global,
     Inner,

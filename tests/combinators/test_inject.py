@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import graftax as gx
-from graftax._core.fill import quietly
+from graftax._core.state.fill import quietly
 from support.catalog import matrices
 from support.compare import assert_close, layout
 from support.training import make, run

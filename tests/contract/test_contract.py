@@ -11,10 +11,10 @@ import optax
 import pytest
 
 import graftax as gx
-from graftax._core.arguments import Rule, rule_of
-from graftax._core.components import components
-from graftax._core.fill import quietly
-from graftax._core.slots import declaration
+from graftax._core.factory.arguments import Rule, rule_of
+from graftax._core.state.components import components
+from graftax._core.state.fill import quietly
+from graftax._core.state.slots import declaration
 from graftax.testing._clauses import CLAUSES
 from support.catalog import cases, lookup, resolve
 from support.compare import assert_close, layout

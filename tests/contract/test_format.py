@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import graftax as gx
-from graftax._core.fill import quietly
+from graftax._core.state.fill import quietly
 from support.catalog import cases
 
 # Users' checkpoints have these. Add entries, but change none without a migration.

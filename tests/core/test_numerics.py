@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import graftax as gx
-from graftax._core.leafwise import leafwise
+from graftax._core.kernel.leafwise import leafwise
 from support.compare import assert_close, assert_equal
 from support.training import make, run
 

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from graftax._core import stacks
+from graftax._core.kernel import stacks
 from support.compare import assert_close
 from support.training import make
 

@@ -1,6 +1,6 @@
 """Record what a release promises: `python tests/support/release.py tests/release/<commit>`.
 
-Run it once, on the released commit. tests/release/test_release.py holds later commits to the record.
+Run it once, on the released commit. tests/release holds later commits to the record.
 """
 
 import inspect

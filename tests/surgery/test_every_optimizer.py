@@ -6,8 +6,8 @@ import optax
 import pytest
 
 import graftax as gx
-from graftax._core.components import components
-from graftax._core.slots import Slot
+from graftax._core.state.components import components
+from graftax._core.state.slots import Slot
 from graftax.surgery import Copy, Drop, Rename, Reset, Resize, Stack, SurgeryError, Take, Unstack
 from support.catalog import cases, resolve
 from support.training import make

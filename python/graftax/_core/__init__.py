@@ -1,5 +1,6 @@
-"""What every transformation is made of.
+"""What every transformation is made of. Each room imports only from those before it.
 
-`leafwise` maps a formula over trees, `recipe` records and checks a factory's arguments, and
-`slots` declares what each field of a state is.
+The modules here hold what all rooms share: types, errors, safe arithmetic and lining trees up.
+Then `state` declares and starts a state's fields, `kernel` maps a formula over trees, and
+`factory` turns both into a transformation whose arguments are checked and remembered.
 """

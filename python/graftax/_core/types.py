@@ -5,8 +5,6 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from jax.typing import ArrayLike
 
-from graftax._core.slots import declare
-
 PyTree: TypeAlias = Any
 Params: TypeAlias = Any
 Updates: TypeAlias = Any
@@ -17,6 +15,8 @@ Schedule: TypeAlias = Callable[[ArrayLike], ArrayLike]
 ScalarOrSchedule: TypeAlias = ArrayLike | Schedule
 # A tree of bools, which may be a prefix of the parameters, or a function that makes one from them.
 MaskOrFn: TypeAlias = Any
+# link(updates, state, params, extra_args) -> (updates, state)
+Link: TypeAlias = Callable[[Updates, OptState, Params, dict[str, Any]], tuple[Updates, OptState]]
 ArrayTree: TypeAlias = ArrayLike | Iterable["ArrayTree"] | Mapping[Any, "ArrayTree"]
 
 
@@ -72,7 +72,6 @@ class GradientTransformationExtraArgs(GradientTransformation):
     __slots__ = ()
 
 
-@declare()
 class EmptyState(NamedTuple):
     """The state of a transformation that remembers nothing."""
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import NonNegative, check
+from graftax._core.factory.arguments import NonNegative, check
 from graftax._core.numerics import rms, widen
 from graftax.tree._operands import measure_of, unnarrow
 

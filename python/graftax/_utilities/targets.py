@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import Positive, check
+from graftax._core.factory.arguments import Positive, check
 from graftax._core.types import Params
 from graftax.tree._dtypes import cast_like
 from graftax.tree._operands import combine, combine_fused

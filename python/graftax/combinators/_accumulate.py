@@ -8,15 +8,15 @@ import numpy as np
 from jax import Array
 
 from graftax._core.align import Columns
-from graftax._core.arguments import Dtype, Size
-from graftax._core.boundary import fast_weights
-from graftax._core.control import as_flag, choose, step_if
-from graftax._core.fill import full, slot_dtype, zero_count
-from graftax._core.leafwise import leafwise
-from graftax._core.link import member
+from graftax._core.factory.arguments import Dtype, Size
+from graftax._core.factory.boundary import fast_weights
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import recipe_for
+from graftax._core.kernel.control import as_flag, choose, step_if
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import cast_like, common_dtype, is_inert, safe_increment, wide_dtype
-from graftax._core.recipe import recipe_for
-from graftax._core.slots import Count, Global, Inner, Slot, declare
+from graftax._core.state.fill import full, slot_dtype, zero_count
+from graftax._core.state.slots import Count, Global, Inner, Slot, declare
 from graftax._core.types import (
     ArrayTree,
     GradientTransformation,

@@ -4,8 +4,8 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graftax._core.link import Member, member, wrong_state
-from graftax._core.recipe import recipe
+from graftax._core.factory.link import Member, member, wrong_state
+from graftax._core.factory.recipe import recipe
 from graftax._core.types import GradientTransformation, OptState, Params, Updates
 
 

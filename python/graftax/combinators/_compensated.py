@@ -8,17 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from graftax._core.align import Columns
-from graftax._core.boundary import fast_weights, guarded_update
-from graftax._core.control import like_state
-from graftax._core.fill import full
-from graftax._core.leafwise import leafwise
-from graftax._core.link import Member, member
+from graftax._core.factory.boundary import fast_weights, guarded_update
+from graftax._core.factory.link import Member, member
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateless import noting_zeros
+from graftax._core.kernel.control import like_state
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import is_inert, is_narrow, widen_narrow
-from graftax._core.recipe import recipe
-from graftax._core.rounding import nearest
-from graftax._core.slots import Inner, Slot, declare
-from graftax._core.stateless import noting_zeros
+from graftax._core.state.fill import full
+from graftax._core.state.slots import Inner, Slot, declare
 from graftax._core.types import GradientTransformation, MaskedNode, OptState, Params, Updates
+from graftax._storage.rounding import nearest
 
 
 # It is under one unit in a parameter's last place, so surgery may let it go.

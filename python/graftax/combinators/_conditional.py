@@ -8,12 +8,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from graftax._core.align import Columns, shape_of
-from graftax._core.control import as_flag, choose, step_if
-from graftax._core.fill import zero_count
-from graftax._core.link import member
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.control import as_flag, choose, step_if
 from graftax._core.numerics import common_dtype, is_inert, safe_increment
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Inner, declare
+from graftax._core.state.fill import zero_count
+from graftax._core.state.slots import Count, Inner, declare
 from graftax._core.types import GradientTransformation, OptState, Params, Updates
 
 

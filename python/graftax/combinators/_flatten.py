@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from graftax._core.align import Columns
-from graftax._core.link import member
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import recipe
 from graftax._core.numerics import common_dtype, is_inert, is_trainable
-from graftax._core.recipe import recipe
-from graftax._core.slots import Shape
+from graftax._core.state.slots import Shape
 from graftax._core.types import GradientTransformation, OptState, Params, Updates
 
 

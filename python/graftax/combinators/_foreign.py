@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from graftax._core.link import member
-from graftax._core.recipe import recipe_for, recipe_of
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import recipe_for, recipe_of
 from graftax._core.types import (
     GradientTransformation,
     GradientTransformationExtraArgs,

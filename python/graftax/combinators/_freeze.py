@@ -1,9 +1,9 @@
 """Hold some parameters still."""
 
-from graftax._core.link import member
-from graftax._core.masks import Marked, restrict
-from graftax._core.recipe import recipe
-from graftax._core.stateless import set_to_zero
+from graftax._core.factory.link import member
+from graftax._core.factory.masks import Marked, restrict
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateless import set_to_zero
 from graftax._core.types import GradientTransformation, MaskOrFn, PyTree
 from graftax.combinators._partition import partition
 

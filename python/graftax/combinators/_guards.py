@@ -8,14 +8,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from graftax._core import numerics
-from graftax._core.arguments import NonNegative, check
-from graftax._core.fill import slot_dtype, zero_count
-from graftax._core.leafwise import leafwise
-from graftax._core.link import member
-from graftax._core.recipe import recipe
-from graftax._core.slots import Global, Inner, declare
+from graftax._core.factory.arguments import NonNegative, check
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.leafwise import leafwise
+from graftax._core.kernel.undo import step_unless_void
+from graftax._core.state.fill import slot_dtype, zero_count
+from graftax._core.state.slots import Global, Inner, declare
 from graftax._core.types import GradientTransformation, OptState, Params, Updates
-from graftax._core.undo import step_unless_void
 
 _DIAGNOSTIC = Global(learned=False)
 

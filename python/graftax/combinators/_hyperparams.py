@@ -11,13 +11,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from graftax import tree
-from graftax._core.components import Keys, Route, children, components, counters
 from graftax._core.errors import did_you_mean
-from graftax._core.link import wrong_state
+from graftax._core.factory.link import wrong_state
+from graftax._core.factory.recipe import Recipe, injectable_rules, recipe_of
 from graftax._core.numerics import cast_like, widen
-from graftax._core.recipe import Recipe, injectable_rules, recipe_of
-from graftax._core.settable import check_settable
-from graftax._core.slots import Hyperparams, Inner, declaration
+from graftax._core.state.components import Keys, Route, children, components, counters
+from graftax._core.state.settable import check_settable
+from graftax._core.state.slots import Hyperparams, Inner, declaration
 from graftax._core.types import GradientTransformation, OptState
 from graftax._core.values import brief
 from graftax.combinators._chain import chain, named_chain

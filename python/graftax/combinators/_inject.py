@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import Dtype, DtypeRule
 from graftax._core.errors import did_you_mean
-from graftax._core.fill import zero_count
-from graftax._core.link import wrong_state
+from graftax._core.factory.arguments import Dtype, DtypeRule
+from graftax._core.factory.link import wrong_state
+from graftax._core.factory.recipe import recipe, show_arguments
 from graftax._core.numerics import cast_like, real_dtype, safe_increment, wide_dtype
-from graftax._core.recipe import recipe, show_arguments
-from graftax._core.slots import Count, Hyperparams, Inner, ScheduleStates, declare
+from graftax._core.state.fill import zero_count
+from graftax._core.state.slots import Count, Hyperparams, Inner, ScheduleStates, declare
 from graftax._core.types import (
     Counter,
     GradientTransformation,

@@ -17,12 +17,12 @@ import numpy as np
 from jax import Array
 
 from graftax._core.align import structure_of
-from graftax._core.fill import quietly, zero_count
+from graftax._core.factory.link import Member, member
+from graftax._core.factory.recipe import injectable_rules
 from graftax._core.jaxprs import needed_by
-from graftax._core.link import Member, member
 from graftax._core.numerics import weaken, wide_dtype
-from graftax._core.recipe import injectable_rules
-from graftax._core.settable import init_only_names
+from graftax._core.state.fill import quietly, zero_count
+from graftax._core.state.settable import init_only_names
 from graftax._core.types import Params
 from graftax._core.values import brief
 

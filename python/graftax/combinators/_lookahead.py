@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.arguments import NonNegative, Size
-from graftax._core.boundary import fast_weights
-from graftax._core.control import choose, like_state
-from graftax._core.fill import quietly, zero_count
-from graftax._core.leafwise import leafwise
-from graftax._core.link import member
+from graftax._core.factory.arguments import NonNegative, Size
+from graftax._core.factory.boundary import fast_weights
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.control import choose, like_state
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import safe_increment
-from graftax._core.recipe import recipe
-from graftax._core.slots import Global, Inner, declare
+from graftax._core.state.fill import quietly, zero_count
+from graftax._core.state.slots import Global, Inner, declare
 from graftax._core.types import GradientTransformation, OptState, Params, Updates
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 
-from graftax._core.boundary import fast_weights, guarded_update
-from graftax._core.link import member, own_link
-from graftax._core.packing import PackedState, as_views, pack, repack, small_groups, unpack
-from graftax._core.recipe import recipe
+from graftax._core.factory.boundary import fast_weights, guarded_update
+from graftax._core.factory.link import member, own_link
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.views import cut_out, viewing
 from graftax._core.types import GradientTransformation, OptState, Params, Updates
-from graftax._core.views import cut_out, viewing
+from graftax._storage.packing import PackedState, as_views, pack, repack, small_groups, unpack
 
 
 class _UnpackableError(TypeError):

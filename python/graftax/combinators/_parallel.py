@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from graftax._core.align import Columns, shape_of
-from graftax._core.link import member, wrong_state
-from graftax._core.masks import Marked
+from graftax._core.factory.link import member, wrong_state
+from graftax._core.factory.masks import Marked
+from graftax._core.factory.recipe import recipe
 from graftax._core.numerics import common_dtype, is_inert, wide_dtype
-from graftax._core.recipe import recipe
-from graftax._core.slots import Inner, declare
+from graftax._core.state.slots import Inner, declare
 from graftax._core.types import GradientTransformation, MaskOrFn, OptState, Params, Updates
 
 

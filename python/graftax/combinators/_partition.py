@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from graftax._core.link import member
-from graftax._core.masks import Marked, MaskedState, restrict
-from graftax._core.recipe import recipe
-from graftax._core.slots import Inner, declare
+from graftax._core.factory.link import member
+from graftax._core.factory.masks import Marked, MaskedState, restrict
+from graftax._core.factory.recipe import recipe
+from graftax._core.state.slots import Inner, declare
 from graftax._core.types import GradientTransformation, MaskOrFn, Params, PyTree, Updates
 from graftax._core.values import brief
 from graftax.combinators._chain import states_by_name

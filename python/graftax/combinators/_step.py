@@ -8,9 +8,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from graftax import tree
-from graftax._core.arguments import SizeOrZero, check
-from graftax._core.components import Keys, counters
-from graftax._core.slots import Count
+from graftax._core.factory.arguments import SizeOrZero, check
+from graftax._core.state.components import Keys, counters
+from graftax._core.state.slots import Count
 from graftax._core.types import OptState
 from graftax.tree._scalars import as_replacement
 

@@ -10,24 +10,24 @@ import numpy as np
 from jax import Array
 
 from graftax._core.align import leaf_paths, structure_of
-from graftax._core.components import components
-from graftax._core.control import like_state
 from graftax._core.errors import first_few
-from graftax._core.fill import quietly
-from graftax._core.link import member
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.control import like_state
 from graftax._core.numerics import widen_narrow
-from graftax._core.quantized import (
+from graftax._core.state.components import components
+from graftax._core.state.fill import quietly
+from graftax._core.state.slots import Global, Inner, Slot, declare, elementwise
+from graftax._core.types import GradientTransformation, OptState, Params, Updates
+from graftax._core.values import brief
+from graftax._storage.quantized import (
     SMALLEST_QUANTIZED,
     Quantized,
     block_counts,
     encode,
     is_quantized,
 )
-from graftax._core.recipe import recipe
-from graftax._core.rounding import random_bits, to_bfloat16
-from graftax._core.slots import Global, Inner, Slot, declare, elementwise
-from graftax._core.types import GradientTransformation, OptState, Params, Updates
-from graftax._core.values import brief
+from graftax._storage.rounding import random_bits, to_bfloat16
 
 _FORMATS = ("float32", "bfloat16", "int8")
 

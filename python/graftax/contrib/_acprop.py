@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, Rate
-from graftax._core.fill import average
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, Rate
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_kernel
+from graftax._core.factory.variants import as_variant
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
-from graftax._core.recipe import recipe
-from graftax._core.stateful import from_kernel
+from graftax._core.state.fill import average
 from graftax._core.types import GradientTransformation, MaskOrFn
-from graftax._core.variants import as_variant
 from graftax.combinators._chain import chain
 from graftax.transforms._belief import AgedScaleByBeliefState, ScaleByBeliefState
 from graftax.transforms._decay import add_decayed_weights

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from graftax._core.age import aged
-from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, Rate
-from graftax._core.fill import average
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, Rate
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_update
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Slot, declare
-from graftax._core.stateful import from_update
+from graftax._core.state.age import aged
+from graftax._core.state.fill import average
+from graftax._core.state.slots import Count, Slot, declare
 from graftax._core.types import (
     Counter,
     GradientTransformation,

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.age import by_age
-from graftax._core.arguments import Dtype, Fraction, NonNegative, Rate
-from graftax._core.fill import average
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Dtype, Fraction, NonNegative, Rate
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_kernel
+from graftax._core.factory.variants import as_variant
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
-from graftax._core.recipe import recipe
-from graftax._core.stateful import from_kernel
+from graftax._core.state.age import by_age
+from graftax._core.state.fill import average
 from graftax._core.types import GradientTransformation, Schedule
-from graftax._core.variants import as_variant
 from graftax.combinators._chain import chain
 from graftax.transforms._adam import AgedScaleByAdamState, ScaleByAdamState
 from graftax.transforms._scale import scale_by_learning_rate

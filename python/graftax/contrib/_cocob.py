@@ -5,13 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.arguments import Dtype, NonNegative, Rate
-from graftax._core.fill import copy_of, full, running_sum
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Dtype, NonNegative, Rate
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_kernel
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import divide
-from graftax._core.recipe import recipe
-from graftax._core.slots import WEIGHTS, Slot, declare
-from graftax._core.stateful import from_kernel
+from graftax._core.state.fill import copy_of, full, running_sum
+from graftax._core.state.slots import WEIGHTS, Slot, declare
 from graftax._core.types import GradientTransformation, MaskOrFn, Params, Updates
 from graftax.combinators._chain import chain
 from graftax.transforms._decay import add_decayed_weights

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from graftax._core.link import member
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import recipe
 from graftax._core.numerics import wide_dtype
-from graftax._core.recipe import recipe
-from graftax._core.slots import Inner, declare
+from graftax._core.state.slots import Inner, declare
 from graftax._core.types import GradientTransformation, OptState, Params, PyTree, Updates
 
 

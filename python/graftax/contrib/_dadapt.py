@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.age import aged
-from graftax._core.arguments import (
+from graftax._core.factory.arguments import (
     Decay,
     Dtype,
     Fraction,
@@ -18,15 +17,16 @@ from graftax._core.arguments import (
     Real,
     check,
 )
-from graftax._core.fill import average, copy_of
-from graftax._core.leafwise import leafwise
-from graftax._core.link import member
-from graftax._core.masks import restrict
+from graftax._core.factory.link import member
+from graftax._core.factory.masks import restrict
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_update
+from graftax._core.factory.stateless import of_updates_and_params
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, inner, safe_increment, sqrt, widen
-from graftax._core.recipe import recipe
-from graftax._core.slots import WEIGHTS, Count, Global, Slot, declare
-from graftax._core.stateful import from_update
-from graftax._core.stateless import of_updates_and_params
+from graftax._core.state.age import aged
+from graftax._core.state.fill import average, copy_of
+from graftax._core.state.slots import WEIGHTS, Count, Global, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, MaskOrFn, Params, PyTree, Updates
 from graftax._core.values import brief
 from graftax.contrib._scalars import scalars, value_at

@@ -6,14 +6,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import Dtype, NonNegative, Positive, Rate, check
-from graftax._core.fill import copy_of
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Dtype, NonNegative, Positive, Rate, check
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_update
+from graftax._core.factory.stateless import identity
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import divide, sqrt, sum_sq, trainable, widen
-from graftax._core.recipe import recipe
-from graftax._core.slots import WEIGHTS, Global, declare
-from graftax._core.stateful import from_update
-from graftax._core.stateless import identity
+from graftax._core.state.fill import copy_of
+from graftax._core.state.slots import WEIGHTS, Global, declare
 from graftax._core.types import GradientTransformation, MaskOrFn, Params, PyTree, Updates
 from graftax._core.values import brief
 from graftax.combinators._chain import chain

@@ -11,14 +11,14 @@ import numpy as np
 from jax import Array, lax
 
 from graftax._core.align import Columns, shape_of
-from graftax._core.arguments import Rate, Real, Size
-from graftax._core.fill import full, zero_count
-from graftax._core.link import member
-from graftax._core.meshes import auto_sharded
+from graftax._core.factory.arguments import Rate, Real, Size
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.meshes import auto_sharded
+from graftax._core.kernel.stacks import map_stacked
 from graftax._core.numerics import common_dtype, divide, is_trainable, safe_increment, wide_dtype
-from graftax._core.recipe import recipe
-from graftax._core.slots import Axes, Count, Inner, Shape, Slot, SlotShapes, declare
-from graftax._core.stacks import map_stacked
+from graftax._core.state.fill import full, zero_count
+from graftax._core.state.slots import Axes, Count, Inner, Shape, Slot, SlotShapes, declare
 from graftax._core.types import (
     Counter,
     GradientTransformation,

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from graftax._core.batches import Row
-from graftax._core.fill import full, slot_dtype
+from graftax._core.kernel.batches import Row
+from graftax._core.kernel.stacks import map_stacked
 from graftax._core.numerics import wide_dtype
-from graftax._core.per_axis import UNUSED_SQUARE, square_per_axis, vectors
-from graftax._core.slots import Shape, Slot
-from graftax._core.stacks import map_stacked
+from graftax._core.state.fill import full, slot_dtype
+from graftax._core.state.per_axis import UNUSED_SQUARE, square_per_axis, vectors
+from graftax._core.state.slots import Shape, Slot
 from graftax._core.types import Params, PyTree
 
 STATISTICS = Slot(axes=square_per_axis, summary="sum")

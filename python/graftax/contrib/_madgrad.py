@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.arguments import Decay, Dtype, NonNegative, Rate
-from graftax._core.fill import copy_of, full, running_sum
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Decay, Dtype, NonNegative, Rate
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_kernel
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of
-from graftax._core.recipe import recipe
-from graftax._core.slots import WEIGHTS, Count, Slot, declare
-from graftax._core.stateful import from_kernel
+from graftax._core.state.fill import copy_of, full, running_sum
+from graftax._core.state.slots import WEIGHTS, Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, Params, Schedule, Updates
 from graftax.combinators._chain import chain
 from graftax.transforms._decay import add_decayed_weights

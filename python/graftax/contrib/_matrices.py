@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 
 from graftax._core.align import Columns
-from graftax._core.masks import Marked
+from graftax._core.factory.masks import Marked
 from graftax._core.numerics import is_trainable
-from graftax._core.slots import Shape
+from graftax._core.state.slots import Shape
 from graftax._core.types import PyTree
 from graftax._core.values import brief
 

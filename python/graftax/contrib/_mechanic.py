@@ -6,14 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from graftax._core.arguments import Dtype, Positive, Real, Size
-from graftax._core.fill import copy_of
-from graftax._core.leafwise import leafwise
-from graftax._core.link import member
+from graftax._core.factory.arguments import Dtype, Positive, Real, Size
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_update
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import divide, inner, safe_increment, sqrt, sum_sq, widen
-from graftax._core.recipe import recipe
-from graftax._core.slots import WEIGHTS, Count, Global, Inner, declare
-from graftax._core.stateful import from_update
+from graftax._core.state.fill import copy_of
+from graftax._core.state.slots import WEIGHTS, Count, Global, Inner, declare
 from graftax._core.types import Counter, GradientTransformation, OptState, Params, PyTree, Updates
 from graftax.contrib._scalars import scalars
 

@@ -8,14 +8,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.age import aged
-from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, Rate, Real
-from graftax._core.fill import average
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, Rate, Real
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_update
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, inner, safe_increment, sqrt, widen
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Global, Slot, declare
-from graftax._core.stateful import from_update
+from graftax._core.state.age import aged
+from graftax._core.state.fill import average
+from graftax._core.state.slots import Count, Global, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, Params, PyTree, Updates
 from graftax.contrib._scalars import as_loss, scalars, value_at
 

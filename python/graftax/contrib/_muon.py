@@ -10,14 +10,14 @@ import numpy as np
 from jax import Array
 
 from graftax._core.align import Columns
-from graftax._core.arguments import Decay, Dtype, NonNegative, Rate, Real, SizeOrZero, check
-from graftax._core.fill import average, zero_count
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Decay, Dtype, NonNegative, Rate, Real, SizeOrZero, check
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateless import of_updates
+from graftax._core.kernel.leafwise import leafwise
+from graftax._core.kernel.stacks import map_stacked
 from graftax._core.numerics import Ema, ema_of, is_trainable, real_dtype, safe_increment, widen
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Global, Slot, declare
-from graftax._core.stacks import map_stacked
-from graftax._core.stateless import of_updates
+from graftax._core.state.fill import average, zero_count
+from graftax._core.state.slots import Count, Global, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, MaskOrFn, Params, PyTree, Updates
 from graftax.combinators._chain import chain
 from graftax.combinators._partition import partition

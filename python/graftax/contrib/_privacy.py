@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from graftax._core.arguments import Fraction, NonNegative, Rate
-from graftax._core.fill import fresh_key, slot_dtype
+from graftax._core.factory.arguments import Fraction, NonNegative, Rate
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateless import identity
 from graftax._core.numerics import common_dtype, is_inert
-from graftax._core.recipe import recipe
-from graftax._core.slots import Global, declare
-from graftax._core.stateless import identity
+from graftax._core.state.fill import fresh_key, slot_dtype
+from graftax._core.state.slots import Global, declare
 from graftax._core.types import GradientTransformation, Params, Updates
 from graftax.combinators._chain import chain
 from graftax.transforms._momentum import trace

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from graftax._core.align import Columns
-from graftax._core.apply import apply_updates
-from graftax._core.arguments import Size
-from graftax._core.control import branch, typed_as
-from graftax._core.fill import quietly, slot_dtype, zero_count
-from graftax._core.leafwise import leafwise
-from graftax._core.link import Member, member
+from graftax._core.factory.arguments import Size
+from graftax._core.factory.link import Member, member
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateless import of_updates
+from graftax._core.kernel.apply import apply_updates
+from graftax._core.kernel.control import branch, typed_as
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import divide, is_inert, is_inexact, widen
-from graftax._core.recipe import recipe
-from graftax._core.slots import Global, Inner, Slot, declare
-from graftax._core.stateless import of_updates
+from graftax._core.state.fill import quietly, slot_dtype, zero_count
+from graftax._core.state.slots import Global, Inner, Slot, declare
 from graftax._core.types import EmptyState, GradientTransformation, OptState, Params, Updates
 from graftax.transforms._clip import global_norm
 from graftax.transforms._scale import multiply

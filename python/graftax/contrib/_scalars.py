@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.fill import running_sum, slot_dtype
 from graftax._core.numerics import real_dtype, trainable, widen
+from graftax._core.state.fill import running_sum, slot_dtype
 from graftax._core.types import Params
 
 

@@ -11,13 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.age import aged
 from graftax._core.align import Columns
-from graftax._core.arguments import Decay, Dtype, NonNegative, Rate, Real, Rule
-from graftax._core.components import components
-from graftax._core.fill import average, copy_of
-from graftax._core.leafwise import leafwise
-from graftax._core.link import member
+from graftax._core.factory.arguments import Decay, Dtype, NonNegative, Rate, Real, Rule
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_kernel, from_update
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import (
     Ema,
     abs_sq,
@@ -28,9 +27,10 @@ from graftax._core.numerics import (
     trainable,
     widen,
 )
-from graftax._core.recipe import recipe
-from graftax._core.slots import WEIGHTS, Count, Global, Inner, declare
-from graftax._core.stateful import from_kernel, from_update
+from graftax._core.state.age import aged
+from graftax._core.state.components import components
+from graftax._core.state.fill import average, copy_of
+from graftax._core.state.slots import WEIGHTS, Count, Global, Inner, declare
 from graftax._core.types import Counter, GradientTransformation, OptState, Params, PyTree, Updates
 from graftax.combinators._chain import chain
 from graftax.contrib._scalars import scalars, value_at

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from graftax._core.align import Columns
-from graftax._core.arguments import (
+from graftax._core.factory.arguments import (
     Decay,
     Dtype,
     Fraction,
@@ -19,12 +19,12 @@ from graftax._core.arguments import (
     Size,
     SizeOrZero,
 )
-from graftax._core.fill import zero_count
-from graftax._core.leafwise import leafwise
-from graftax._core.link import member
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import divide, ema_of, norm, safe_increment
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Inner, declare
+from graftax._core.state.fill import zero_count
+from graftax._core.state.slots import Count, Inner, declare
 from graftax._core.types import (
     Counter,
     GradientTransformation,

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from graftax._core.align import Columns
-from graftax._core.arguments import Decay, Dtype, NonNegative, Rate, Size, SizeOrZero
-from graftax._core.fill import average, zero_count
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Decay, Dtype, NonNegative, Rate, Size, SizeOrZero
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt, widen
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Slot, declare
+from graftax._core.state.fill import average, zero_count
+from graftax._core.state.slots import Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, MaskOrFn, Params, PyTree, Updates
 from graftax.combinators._chain import chain
 from graftax.contrib import _kronecker as kronecker

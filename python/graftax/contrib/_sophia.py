@@ -10,14 +10,22 @@ import numpy as np
 from jax import Array
 
 from graftax._core.align import Columns
-from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, Rate, Size, SizeOrZero
-from graftax._core.control import branch, typed_as
-from graftax._core.fill import average, fresh_key, zero_count
-from graftax._core.leafwise import leafwise
-from graftax._core.link import member
+from graftax._core.factory.arguments import (
+    Decay,
+    Dtype,
+    Fraction,
+    NonNegative,
+    Rate,
+    Size,
+    SizeOrZero,
+)
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.control import branch, typed_as
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, divide, ema_of, is_trainable, safe_increment
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Global, Inner, Slot, declare
+from graftax._core.state.fill import average, fresh_key, zero_count
+from graftax._core.state.slots import Count, Global, Inner, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, MaskOrFn, OptState, Params, Updates
 from graftax.combinators._chain import chain
 from graftax.transforms._decay import add_decayed_weights

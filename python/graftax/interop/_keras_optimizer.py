@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from graftax._core.apply import apply_updates
-from graftax._core.components import components
+from graftax._core.kernel.apply import apply_updates
+from graftax._core.state.components import components
 from graftax._core.types import GradientTransformation, OptState, Params
 from graftax._native import leaves_with_keys
 from graftax.combinators._hyperparams import hyperparams, set_hyperparams

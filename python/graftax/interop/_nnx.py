@@ -6,7 +6,7 @@ import jax
 
 from graftax._core.align import leaf_paths
 from graftax._core.extras import require
-from graftax._core.fill import quietly
+from graftax._core.state.fill import quietly
 from graftax._core.types import GradientTransformation, Params
 from graftax.surgery import Plan, plan_migration
 from graftax.surgery._edits import Edit

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from jax.example_libraries.optimizers import Optimizer
 
-from graftax._core.apply import apply_updates
-from graftax._core.slots import WEIGHTS, Inner, declare
+from graftax._core.kernel.apply import apply_updates
+from graftax._core.state.slots import WEIGHTS, Inner, declare
 from graftax._core.types import GradientTransformation, OptState, Params, Updates
 from graftax.combinators._foreign import as_own
 

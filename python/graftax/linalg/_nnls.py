@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import NonNegative, SizeOrZero, check
+from graftax._core.factory.arguments import NonNegative, SizeOrZero, check
 from graftax._core.numerics import common_dtype, norm, wide_dtype
 
 

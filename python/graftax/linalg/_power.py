@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import NonNegative, Step, check
-from graftax._core.fill import fresh_key
+from graftax._core.factory.arguments import NonNegative, Step, check
 from graftax._core.numerics import common_dtype, divide, real_dtype, sqrt, sum_sq, widen
+from graftax._core.state.fill import fresh_key
 from graftax._core.types import PyTree
 
 

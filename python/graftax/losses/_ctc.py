@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import Real, check
+from graftax._core.factory.arguments import Real, check
 from graftax.losses._logs import log_softmax
 from graftax.losses._operands import floating, widened
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from graftax._core import numerics
-from graftax._core.arguments import NonNegative, check
+from graftax._core.factory.arguments import NonNegative, check
 from graftax.losses._operands import Axis, axes_of, same_shape, widened
 
 

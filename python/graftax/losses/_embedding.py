@@ -6,7 +6,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from graftax._core import numerics
-from graftax._core.arguments import NonNegative, Positive, Real, check
+from graftax._core.factory.arguments import NonNegative, Positive, Real, check
 from graftax.losses._logs import log_normalizer, power
 from graftax.losses._operands import (
     Axis,

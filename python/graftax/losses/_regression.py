@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import NonNegative, check
+from graftax._core.factory.arguments import NonNegative, check
 from graftax.losses._operands import floating, joint_shape, same_shape, widened
 
 

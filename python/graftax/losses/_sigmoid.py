@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import Fraction, NonNegative, check
+from graftax._core.factory.arguments import Fraction, NonNegative, check
 from graftax._core.numerics import common_dtype
 from graftax.losses._logs import power, weigh
 from graftax.losses._operands import floating, joint_shape, widened

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import Fraction, check
+from graftax._core.factory.arguments import Fraction, check
 from graftax._core.numerics import divide
 from graftax.losses._logs import log_normalizer, log_softmax, weigh
 from graftax.losses._operands import (

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from graftax._core.align import leaf_paths, shape_of
-from graftax._core.arguments import Size, check
+from graftax._core.factory.arguments import Size, check
 from graftax._core.types import PyTree
 from graftax.microbatching._accumulators import resolve
 

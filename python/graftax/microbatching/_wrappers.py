@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import Size, check
+from graftax._core.factory.arguments import Size, check
 from graftax._core.types import PyTree
 from graftax.microbatching._accumulators import AccumulationType, check_accumulators, resolve
 from graftax.microbatching._arguments import (

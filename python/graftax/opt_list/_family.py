@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, Real, Size
-from graftax._core.control import is_traced
-from graftax._core.recipe import recipe
+from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, Real, Size
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.control import is_traced
 from graftax._core.types import GradientTransformation
 from graftax.combinators._chain import chain
 from graftax.opt_list._nadamw import Switch, precise_nadamw, scale_by_nadamw

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.age import by_age
-from graftax._core.arguments import Decay, Dtype, NonNegative, Real, Rule
-from graftax._core.fill import average
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Decay, Dtype, NonNegative, Real, Rule
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_kernel
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import abs_sq, divide, sqrt, widen
-from graftax._core.recipe import recipe
-from graftax._core.stateful import from_kernel
+from graftax._core.state.age import by_age
+from graftax._core.state.fill import average
 from graftax._core.types import GradientTransformation
 from graftax.transforms._adam import AgedScaleByAdamState, ScaleByAdamState
 

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from graftax._core.arguments import Fraction, NonNegative, Real, Size
-from graftax._core.control import is_traced
-from graftax._core.recipe import recipe
+from graftax._core.factory.arguments import Fraction, NonNegative, Real, Size
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.control import is_traced
 from graftax._core.types import Schedule
 from graftax.schedules._formula import formula
 from graftax.schedules._progress import progress

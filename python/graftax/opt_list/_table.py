@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import Rule, check
+from graftax._core.factory.arguments import Rule, check
 
 _ROWS = 1000
 Index: TypeAlias = Annotated[

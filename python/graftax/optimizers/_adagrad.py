@@ -1,7 +1,7 @@
 """AdaGrad and its descendants."""
 
-from graftax._core.arguments import Dtype, Fraction, NonNegative, Rate
-from graftax._core.recipe import recipe
+from graftax._core.factory.arguments import Dtype, Fraction, NonNegative, Rate
+from graftax._core.factory.recipe import recipe
 from graftax._core.types import GradientTransformation, MaskOrFn
 from graftax.combinators._chain import chain
 from graftax.transforms._adagrad import scale_by_adadelta, scale_by_rss

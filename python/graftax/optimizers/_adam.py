@@ -1,7 +1,7 @@
 """Adam, with and without weight decay and Nesterov's momentum."""
 
-from graftax._core.arguments import Decay, Dtype, NonNegative, Rate
-from graftax._core.recipe import recipe
+from graftax._core.factory.arguments import Decay, Dtype, NonNegative, Rate
+from graftax._core.factory.recipe import recipe
 from graftax._core.types import GradientTransformation, MaskOrFn
 from graftax.combinators._chain import chain
 from graftax.transforms._adam import scale_by_adam

@@ -1,7 +1,7 @@
 """Relatives of Adam that estimate the gradient's size in other ways."""
 
-from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, Rate
-from graftax._core.recipe import recipe
+from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, Rate
+from graftax._core.factory.recipe import recipe
 from graftax._core.types import GradientTransformation, MaskOrFn
 from graftax.combinators._chain import chain
 from graftax.transforms._adam_variants import (

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, Rate, Real
+from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, Rate, Real
+from graftax._core.factory.recipe import recipe
 from graftax._core.numerics import widen
-from graftax._core.recipe import recipe
 from graftax._core.types import GradientTransformation, MaskOrFn
 from graftax.combinators._chain import chain
 from graftax.transforms._adam import scale_by_adam

@@ -1,9 +1,9 @@
 """A quasi-Newton method, for a loss that is the same at every step."""
 
-from graftax._core.arguments import Rate, Size
-from graftax._core.link import member
-from graftax._core.recipe import recipe
-from graftax._core.stateless import identity
+from graftax._core.factory.arguments import Rate, Size
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateless import identity
 from graftax._core.types import GradientTransformation
 from graftax.combinators._chain import chain
 from graftax.transforms._lbfgs import scale_by_lbfgs

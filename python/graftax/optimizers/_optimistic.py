@@ -1,8 +1,8 @@
 """Optimizers for games, such as a GAN's, which extrapolate from their last two steps."""
 
-from graftax._core.arguments import Decay, Dtype, NonNegative, Rate, Real
-from graftax._core.link import member, wrong_state
-from graftax._core.recipe import recipe
+from graftax._core.factory.arguments import Decay, Dtype, NonNegative, Rate, Real
+from graftax._core.factory.link import member, wrong_state
+from graftax._core.factory.recipe import recipe
 from graftax._core.types import GradientTransformation, OptState, Updates
 from graftax.combinators._chain import chain
 from graftax.transforms._adam import scale_by_adam

@@ -1,7 +1,7 @@
 """Gradient descent that reads its step size from the loss."""
 
-from graftax._core.arguments import NonNegative, Rate, Real
-from graftax._core.recipe import recipe
+from graftax._core.factory.arguments import NonNegative, Rate, Real
+from graftax._core.factory.recipe import recipe
 from graftax._core.types import GradientTransformation
 from graftax.combinators._chain import chain
 from graftax.optimizers._sgd import sgd

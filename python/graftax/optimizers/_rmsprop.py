@@ -2,9 +2,9 @@
 
 import jax.numpy as jnp
 
-from graftax._core.arguments import Dtype, Fraction, NonNegative, Rate, SizeOrZero, Step
-from graftax._core.recipe import recipe
-from graftax._core.stateless import identity
+from graftax._core.factory.arguments import Dtype, Fraction, NonNegative, Rate, SizeOrZero, Step
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateless import identity
 from graftax._core.types import GradientTransformation, MaskOrFn
 from graftax.combinators._chain import chain
 from graftax.transforms._decay import add_decayed_weights

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from graftax._core.arguments import Dtype, Fraction, NonNegative, Rate, Real
-from graftax._core.recipe import recipe
-from graftax._core.stateless import identity
+from graftax._core.factory.arguments import Dtype, Fraction, NonNegative, Rate, Real
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateless import identity
 from graftax._core.types import GradientTransformation, MaskOrFn
 from graftax.combinators._chain import chain
 from graftax.combinators._partition import masked

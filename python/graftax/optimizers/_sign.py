@@ -1,7 +1,7 @@
 """Optimizers that use only the sign of a gradient or of its average."""
 
-from graftax._core.arguments import Dtype, Fraction, NonNegative, Rate
-from graftax._core.recipe import recipe
+from graftax._core.factory.arguments import Dtype, Fraction, NonNegative, Rate
+from graftax._core.factory.recipe import recipe
 from graftax._core.types import GradientTransformation, MaskOrFn
 from graftax.combinators._chain import chain
 from graftax.transforms._decay import add_decayed_weights

@@ -8,8 +8,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from graftax._core.align import leaf_paths, structure_of
-from graftax._core.arguments import Positive, Size, check
 from graftax._core.errors import first_few
+from graftax._core.factory.arguments import Positive, Size, check
 from graftax._core.numerics import common_dtype, is_trainable, wide_dtype, widen
 from graftax._core.types import PyTree
 from graftax.perturbations._noise import Gumbel, Noise

@@ -4,7 +4,7 @@ import math
 
 import jax.numpy as jnp
 
-from graftax._core.arguments import NonNegative
+from graftax._core.factory.arguments import NonNegative
 from graftax._core.numerics import common_dtype, divide, wide_dtype
 from graftax._core.types import PyTree
 from graftax.projections._vector import Radius, flatten, length, scalar

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import NonNegative
+from graftax._core.factory.arguments import NonNegative
 from graftax._core.numerics import common_dtype, real_dtype, wide_dtype
 from graftax._core.types import PyTree
 from graftax.projections._vector import Radius, flatten, scalar

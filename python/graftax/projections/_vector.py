@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from graftax._core import numerics
 from graftax._core.align import leaf_paths, structure_of
-from graftax._core.arguments import Rule, check
 from graftax._core.errors import first_few
+from graftax._core.factory.arguments import Rule, check
 from graftax._core.types import PyTree
 
 Radius: TypeAlias = Annotated[

@@ -5,7 +5,7 @@ from typing import Annotated, TypeAlias
 import numpy as np
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import Rule
+from graftax._core.factory.arguments import Rule
 
 STEPS = Rule("a number of steps", lambda x: ~np.isnan(x), injectable=False)
 FACTOR = Rule("finite and at least 0", lambda x: np.isfinite(x) & (x >= 0))

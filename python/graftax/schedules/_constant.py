@@ -1,6 +1,6 @@
 """The schedule that does not change."""
 
-from graftax._core.recipe import recipe
+from graftax._core.factory.recipe import recipe
 from graftax._core.types import Schedule
 from graftax.schedules._arguments import RealOrInfinite
 from graftax.schedules._formula import Constant

@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.arguments import NonNegative, Real
-from graftax._core.recipe import recipe
+from graftax._core.factory.arguments import NonNegative, Real
+from graftax._core.factory.recipe import recipe
 from graftax._core.types import Schedule
 from graftax.schedules._arguments import PositiveSteps, Steps
 from graftax.schedules._formula import formula

@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.arguments import Real
-from graftax._core.recipe import recipe
+from graftax._core.factory.arguments import Real
+from graftax._core.factory.recipe import recipe
 from graftax._core.types import Schedule
 from graftax.schedules._arguments import Factor, RealOrInfinite, Steps
 from graftax.schedules._formula import Constant, Formula, formula

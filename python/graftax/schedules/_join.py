@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.recipe import _Schedule, recipe
+from graftax._core.factory.recipe import _Schedule, recipe
 from graftax._core.types import Schedule
 from graftax.schedules._arguments import STEPS
 from graftax.schedules._formula import Constant, Formula, canonical, formula

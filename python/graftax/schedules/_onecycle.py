@@ -6,8 +6,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import Positive, Real, Rule
-from graftax._core.recipe import recipe
+from graftax._core.factory.arguments import Positive, Real, Rule
+from graftax._core.factory.recipe import recipe
 from graftax._core.types import Schedule
 from graftax.schedules._arguments import PositiveSteps
 from graftax.schedules._formula import formula

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import Real
-from graftax._core.recipe import recipe
+from graftax._core.factory.arguments import Real
+from graftax._core.factory.recipe import recipe
 from graftax._core.types import Schedule
 from graftax.schedules._arguments import FACTOR, STEPS
 from graftax.schedules._formula import Constant, Formula, formula

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from graftax._core.arguments import NonNegative, Real
-from graftax._core.recipe import recipe
+from graftax._core.factory.arguments import NonNegative, Real
+from graftax._core.factory.recipe import recipe
 from graftax._core.types import Schedule
 from graftax.schedules._arguments import Steps
 from graftax.schedules._formula import Constant, Formula, formula

@@ -10,11 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from graftax._core.age import PREFIX
-from graftax._core.components import Keys, Route, children, is_counter
-from graftax._core.packing import PackedState, unpack
-from graftax._core.quantized import Quantized, is_quantized
-from graftax._core.slots import (
+from graftax._core.state.age import PREFIX
+from graftax._core.state.components import Keys, Route, children, is_counter
+from graftax._core.state.slots import (
     Axes,
     Count,
     Declaration,
@@ -30,6 +28,8 @@ from graftax._core.slots import (
 )
 from graftax._core.types import PyTree
 from graftax._native import leaves_with_keys, owners
+from graftax._storage.packing import PackedState, unpack
+from graftax._storage.quantized import Quantized, is_quantized
 from graftax.surgery._errors import SurgeryError
 from graftax.surgery._model import Model, dtype_of, shape
 

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 
 from graftax._core.align import structure_of
-from graftax._core.quantized import Quantized, encode
 from graftax._core.types import OptState, Params
+from graftax._storage.quantized import Quantized, encode
 from graftax.combinators._hyperparams import Setting, settings
 from graftax.surgery._anatomy import Anatomy, Unit
 from graftax.surgery._errors import MigrationWarning

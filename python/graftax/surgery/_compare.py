@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from graftax._core.components import components
 from graftax._core.numerics import wide_dtype
+from graftax._core.state.components import components
 from graftax._core.types import GradientTransformation, OptState, Params
 from graftax.surgery._errors import SurgeryError
 from graftax.surgery._model import shape

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from graftax._core.align import leaf_paths
-from graftax._core.components import Keys, children
 from graftax._core.numerics import byte_size
-from graftax._core.slots import Declaration, Inner, ScheduleStates, declaration, declarations
+from graftax._core.state.components import Keys, children
+from graftax._core.state.slots import Declaration, Inner, ScheduleStates, declaration, declarations
 from graftax._core.types import OptState
 from graftax.surgery._model import dtype_of, nested, shape
 from graftax.surgery._placement import is_key

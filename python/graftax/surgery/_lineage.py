@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from graftax._core.errors import first_few
-from graftax._core.slots import Shape
+from graftax._core.state.slots import Shape
 from graftax._native import Ledger, nearest_paths
 from graftax.surgery import _edits as edits
 from graftax.surgery._errors import SurgeryError

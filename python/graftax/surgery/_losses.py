@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from graftax._core.slots import Global, Slot
+from graftax._core.state.slots import Global, Slot
 from graftax._native import nearest_paths
 from graftax.surgery._anatomy import Anatomy, Unit
 from graftax.surgery._lineage import Lineage

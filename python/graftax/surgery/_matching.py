@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from graftax._core.slots import Count, Global, Hyperparams, Slot
+from graftax._core.state.slots import Count, Global, Hyperparams, Slot
 from graftax.surgery._anatomy import Anatomy, Cells, Unit
 from graftax.surgery._origins import Old, Origin
 from graftax.surgery._pairing import Pairing

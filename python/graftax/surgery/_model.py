@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from graftax._core.components import Keys
+from graftax._core.state.components import Keys
 from graftax._core.types import Params, PyTree
 from graftax._native import leaves_with_keys
 from graftax.surgery._errors import SurgeryError

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
-from graftax._core.slots import Shape
+from graftax._core.state.slots import Shape
 
 # A shape in which None stands for a size that later edits do not decide.
 Wanted: TypeAlias = tuple[int | None, ...]

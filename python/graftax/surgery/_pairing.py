@@ -4,7 +4,7 @@ import collections
 import functools
 from collections.abc import Hashable, Sequence
 
-from graftax._core.slots import Slot
+from graftax._core.state.slots import Slot
 from graftax.surgery._anatomy import Unit
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from graftax._core.numerics import divide
-from graftax._core.slots import Axes, Shape
+from graftax._core.state.slots import Axes, Shape
 from graftax.surgery._origins import Old, Origin, Picked, Resized, Stacked, Taken, Without
 
 # Gives the old array with some number and shape. A reader that gives True everywhere shows which

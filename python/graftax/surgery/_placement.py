@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, Sharding
 
+from graftax._core.kernel.resharding import same_spec
 from graftax._core.numerics import cast_like
-from graftax._core.resharding import same_spec
 from graftax.surgery._model import dtype_of, is_weak
 
 

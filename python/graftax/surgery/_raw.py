@@ -6,9 +6,16 @@ from typing import Any
 import jax
 
 from graftax._core.align import structure_of
-from graftax._core.components import Keys
 from graftax._core.errors import first_few
-from graftax._core.slots import Count, Declaration, Inner, ScheduleStates, declarations, field_names
+from graftax._core.state.components import Keys
+from graftax._core.state.slots import (
+    Count,
+    Declaration,
+    Inner,
+    ScheduleStates,
+    declarations,
+    field_names,
+)
 from graftax._core.types import Params, PyTree
 from graftax._native import leaves_with_keys
 from graftax.surgery._anatomy import Anatomy

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import jax
 
-from graftax._core.components import Keys, components
 from graftax._core.errors import first_few
-from graftax._core.per_axis import square_per_axis
-from graftax._core.quantized import is_quantized
-from graftax._core.slots import Shape, Slot, SlotShapes, elementwise
+from graftax._core.state.components import Keys, components
+from graftax._core.state.per_axis import square_per_axis
+from graftax._core.state.slots import Shape, Slot, SlotShapes, elementwise
 from graftax._core.types import OptState, Params
 from graftax._native import Ledger, leaves_with_keys
+from graftax._storage.quantized import is_quantized
 from graftax.surgery._edits import Edit, Rename
 from graftax.surgery._errors import SurgeryError
 from graftax.surgery._model import Model, nested, shape

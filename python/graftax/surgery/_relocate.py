@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
 from graftax._core.align import structure_of
-from graftax._core.resharding import retyped, with_auto_axes
+from graftax._core.kernel.resharding import retyped, with_auto_axes
 from graftax._core.types import OptState, Params
 from graftax.surgery._build import Build
 from graftax.surgery._edits import Edit

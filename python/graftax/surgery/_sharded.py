@@ -7,8 +7,8 @@ from typing import Any, TypeGuard
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from graftax._core.link import member
-from graftax._core.resharding import NO_MESH, retyped, split_by, with_auto_axes
+from graftax._core.factory.link import member
+from graftax._core.kernel.resharding import NO_MESH, retyped, split_by, with_auto_axes
 from graftax._core.types import GradientTransformation, OptState, Params, PyTree
 from graftax.surgery._anatomy import dissect
 from graftax.surgery._errors import SurgeryError

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from graftax._core.quantized import scales_sharding
-from graftax._core.resharding import split_by
-from graftax._core.slots import Axes, Shape
+from graftax._core.kernel.resharding import split_by
+from graftax._core.state.slots import Axes, Shape
+from graftax._storage.quantized import scales_sharding
 from graftax.surgery._anatomy import Anatomy
 from graftax.surgery._errors import SurgeryError
 from graftax.surgery._model import Model

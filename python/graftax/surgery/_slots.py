@@ -4,8 +4,8 @@ import collections
 import functools
 from collections.abc import Sequence
 
-from graftax._core.components import Keys
-from graftax._core.per_axis import square_per_axis
+from graftax._core.state.components import Keys
+from graftax._core.state.per_axis import square_per_axis
 from graftax.surgery._anatomy import Anatomy, Unit
 from graftax.surgery._origins import Changed, Old, Origin, Picked, Stacked
 from graftax.surgery._pairing import Pairing

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from graftax._core.numerics import divide, is_inexact, wide_dtype
-from graftax._core.slots import Axes, Shape
+from graftax._core.state.slots import Axes, Shape
 from graftax.surgery._anatomy import Unit
 from graftax.surgery._pieces import Piece, spread
 

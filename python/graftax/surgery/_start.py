@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from graftax._core.align import structure_of
-from graftax._core.components import Keys, components
-from graftax._core.fill import quietly
+from graftax._core.factory.link import member
+from graftax._core.factory.variants import listening
 from graftax._core.jaxprs import needed_by
-from graftax._core.link import member
-from graftax._core.resharding import NO_MESH
+from graftax._core.kernel.resharding import NO_MESH
+from graftax._core.state.components import Keys, components
+from graftax._core.state.fill import quietly
 from graftax._core.types import OptState, Params, PyTree
-from graftax._core.variants import listening
 from graftax.surgery._errors import SurgeryError
 from graftax.surgery._model import dtype_of, is_weak, shape
 from graftax.surgery._placement import named_sharding
@@ -40,7 +40,7 @@ class Start:
 
     Attributes:
         state: Its shapes and dtypes.
-        variants: The name of each variant in it, by its place. See `_core.variants`.
+        variants: The name of each variant in it, by its place. See `_core.factory.variants`.
     """
 
     def __init__(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from graftax._core.numerics import byte_size
-from graftax._core.slots import Hyperparams
+from graftax._core.state.slots import Hyperparams
 from graftax.surgery._anatomy import Anatomy
 from graftax.surgery._losses import gathered
 from graftax.surgery._matching import Matching

@@ -1,9 +1,9 @@
-"""Tell units apart that share a class but not its meaning. See `_core.variants`."""
+"""Tell units apart that share a class but not its meaning. See `_core.factory.variants`."""
 
 import dataclasses
 from collections.abc import Mapping
 
-from graftax._core.components import Keys
+from graftax._core.state.components import Keys
 from graftax.surgery._anatomy import Anatomy
 
 

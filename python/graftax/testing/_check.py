@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from graftax._core.link import member
+from graftax._core.factory.link import member
 from graftax._core.types import GradientTransformation, Params, Updates
 from graftax.testing import _clauses
 from graftax.testing._subject import Loss, Subject, gradients

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from graftax._core.align import leaf_paths, structure_of
-from graftax._core.apply import apply_updates
 from graftax._core.errors import first_few
-from graftax._core.fill import quietly
+from graftax._core.kernel.apply import apply_updates
 from graftax._core.numerics import is_inexact
+from graftax._core.state.fill import quietly
 from graftax._core.types import PyTree
 from graftax.testing._subject import Subject, bowl, small_params
 

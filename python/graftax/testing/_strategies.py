@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from graftax import surgery
-from graftax._core.components import Keys
 from graftax._core.extras import require
+from graftax._core.state.components import Keys
 from graftax._core.types import GradientTransformation, Params
 from graftax.surgery._edits import Edit
 from graftax.surgery._model import Model, nested

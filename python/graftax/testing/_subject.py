@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from graftax._core.apply import apply_updates
+from graftax._core.kernel.apply import apply_updates
 from graftax._core.numerics import abs_sq, is_inexact, is_trainable, widen
 from graftax._core.types import OptState, Params, PyTree, Updates
 

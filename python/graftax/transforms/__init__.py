@@ -3,7 +3,7 @@
 A module holds one family: each factory, beside its state class and its formula for one leaf.
 """
 
-from graftax._core.masks import MaskedState
+from graftax._core.factory.masks import MaskedState
 from graftax._core.types import MaskedNode
 from graftax.combinators._accumulate import MultiSteps, MultiStepsState, ShouldSkipUpdateFunction
 from graftax.combinators._chain import chain, named_chain

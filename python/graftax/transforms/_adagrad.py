@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from jax import Array
 
-from graftax._core.arguments import Dtype, Fraction, NonNegative
-from graftax._core.fill import average, running_sum
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Dtype, Fraction, NonNegative
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_kernel
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
-from graftax._core.recipe import recipe
-from graftax._core.slots import Slot, declare
-from graftax._core.stateful import from_kernel
+from graftax._core.state.fill import average, running_sum
+from graftax._core.state.slots import Slot, declare
 from graftax._core.types import GradientTransformation, Params, Updates
 
 

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.age import by_age
-from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, Rule
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, Rule
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.variants import as_variant
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, sqrt
-from graftax._core.recipe import recipe
+from graftax._core.state.age import by_age
 from graftax._core.types import GradientTransformation
-from graftax._core.variants import as_variant
 from graftax.transforms._adam import AgedScaleByAdamState, ScaleByAdamState, from_moments
 
 # Below 4, the rectifier would take the root of a negative number.

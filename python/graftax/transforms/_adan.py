@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.age import aged, births, by_age
-from graftax._core.arguments import Decay, Dtype, NonNegative
-from graftax._core.fill import average, full, zero_count
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Decay, Dtype, NonNegative
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Slot, declare
+from graftax._core.state.age import aged, births, by_age
+from graftax._core.state.fill import average, full, zero_count
+from graftax._core.state.slots import Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, OptState, Params, Updates
 
 

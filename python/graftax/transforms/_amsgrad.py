@@ -6,14 +6,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.age import aged
-from graftax._core.arguments import Decay, Dtype, NonNegative
-from graftax._core.fill import average, full
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Decay, Dtype, NonNegative
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_kernel
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Slot, declare
-from graftax._core.stateful import from_kernel
+from graftax._core.state.age import aged
+from graftax._core.state.fill import average, full
+from graftax._core.state.slots import Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, Updates
 
 

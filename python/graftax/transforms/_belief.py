@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from jax import Array
 
-from graftax._core.age import aged
-from graftax._core.arguments import Decay, Dtype, NonNegative
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Decay, Dtype, NonNegative
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, sqrt
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Slot, declare
+from graftax._core.state.age import aged
+from graftax._core.state.slots import Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, Updates
 from graftax.transforms._adam import from_moments
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.fill import full
-from graftax._core.leafwise import leafwise
-from graftax._core.recipe import recipe
-from graftax._core.slots import Slot, declare, per_leaf
-from graftax._core.stateful import from_kernel
-from graftax._core.stateless import of_updates_and_params
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_kernel
+from graftax._core.factory.stateless import of_updates_and_params
+from graftax._core.kernel.leafwise import leafwise
+from graftax._core.state.fill import full
+from graftax._core.state.slots import Slot, declare, per_leaf
 from graftax._core.types import GradientTransformation, Updates
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from graftax._core.align import Columns, shape_of
-from graftax._core.boundary import as_floats
+from graftax._core.factory.boundary import as_floats
+from graftax._core.factory.recipe import recipe
 from graftax._core.numerics import is_inert
-from graftax._core.recipe import recipe
 from graftax._core.types import GradientTransformation, OptState, Params, Updates, init_empty_state
 
 

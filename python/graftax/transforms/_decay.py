@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 from jax import Array
 
-from graftax._core.arguments import Rate
-from graftax._core.fill import zero_count
-from graftax._core.leafwise import leafwise
-from graftax._core.link import member
-from graftax._core.masks import restrict
+from graftax._core.factory.arguments import Rate
+from graftax._core.factory.link import member
+from graftax._core.factory.masks import restrict
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateless import of_updates_and_params
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import safe_increment
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, declare
-from graftax._core.stateless import of_updates_and_params
+from graftax._core.state.fill import zero_count
+from graftax._core.state.slots import Count, declare
 from graftax._core.types import Counter, GradientTransformation, MaskOrFn, Params, Schedule, Updates
 
 

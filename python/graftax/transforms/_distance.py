@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from graftax._core.arguments import Dtype, NonNegative, Real
-from graftax._core.fill import full, slot_dtype
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Dtype, NonNegative, Real
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_kernel
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import (
     divide,
     is_inexact,
@@ -20,9 +21,8 @@ from graftax._core.numerics import (
     wide_dtype,
     widen,
 )
-from graftax._core.recipe import recipe
-from graftax._core.slots import Axes, Slot, SlotShapes, declare, per_leaf
-from graftax._core.stateful import from_kernel
+from graftax._core.state.fill import full, slot_dtype
+from graftax._core.state.slots import Axes, Slot, SlotShapes, declare, per_leaf
 from graftax._core.types import GradientTransformation, Params, Updates
 
 

@@ -7,11 +7,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import Dtype, Rule
-from graftax._core.fill import running_sum, zero_count
-from graftax._core.leafwise import leafwise
-from graftax._core.recipe import recipe
-from graftax._core.slots import Global, Slot, declare
+from graftax._core.factory.arguments import Dtype, Rule
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.leafwise import leafwise
+from graftax._core.state.fill import running_sum, zero_count
+from graftax._core.state.slots import Global, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, Params, Updates
 
 _Period: TypeAlias = Annotated[

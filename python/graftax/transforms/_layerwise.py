@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.arguments import NonNegative
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import NonNegative
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateless import of_updates_and_params
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import divide, norm, rms
-from graftax._core.recipe import recipe
-from graftax._core.stateless import of_updates_and_params
 from graftax._core.types import GradientTransformation
 
 

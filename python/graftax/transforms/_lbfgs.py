@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from graftax._core.align import Columns
-from graftax._core.arguments import Size
-from graftax._core.fill import full, zero_count
-from graftax._core.leafwise import leafwise
-from graftax._core.link import wrong_state
+from graftax._core.factory.arguments import Size
+from graftax._core.factory.link import wrong_state
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import (
     cast_like,
     common_dtype,
@@ -23,8 +23,8 @@ from graftax._core.numerics import (
     shrink_factor,
     widen,
 )
-from graftax._core.recipe import recipe
-from graftax._core.slots import Axes, Count, Global, Slot, SlotShapes, declare
+from graftax._core.state.fill import full, zero_count
+from graftax._core.state.slots import Axes, Count, Global, Slot, SlotShapes, declare
 from graftax._core.types import Counter, GradientTransformation, Params, PyTree, Updates
 from graftax.transforms._clip import global_norm
 from graftax.transforms._scale import multiply

@@ -11,10 +11,9 @@ from jax import Array
 
 from graftax import tree
 from graftax._core.align import Columns
-from graftax._core.apply import apply_updates
-from graftax._core.control import branch
-from graftax._core.fill import slot_dtype
-from graftax._core.leafwise import leafwise
+from graftax._core.kernel.apply import apply_updates
+from graftax._core.kernel.control import branch
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import (
     cast_like,
     common_dtype,
@@ -22,7 +21,8 @@ from graftax._core.numerics import (
     real_dtype,
     wide_dtype,
 )
-from graftax._core.slots import Global, Slot
+from graftax._core.state.fill import slot_dtype
+from graftax._core.state.slots import Global, Slot
 from graftax._core.types import OptState, Params, Updates
 from graftax.transforms._scale import multiply
 

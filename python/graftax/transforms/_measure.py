@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from graftax._core.arguments import Dtype, Fraction
-from graftax._core.boundary import as_floats
-from graftax._core.link import member
-from graftax._core.measurements import first_record, next_record
+from graftax._core.factory.arguments import Dtype, Fraction
+from graftax._core.factory.boundary import as_floats
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import recipe
 from graftax._core.numerics import is_trainable, widen
-from graftax._core.recipe import recipe
-from graftax._core.slots import Global, declare
+from graftax._core.state.measurements import first_record, next_record
+from graftax._core.state.slots import Global, declare
 from graftax._core.types import (
     EmptyState,
     GradientTransformation,

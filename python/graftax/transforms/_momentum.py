@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from jax import Array
 
-from graftax._core.arguments import Decay, Dtype, Fraction, check
-from graftax._core.fill import average
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Decay, Dtype, Fraction, check
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_kernel
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, ema_of
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Slot, declare
-from graftax._core.stateful import from_kernel
+from graftax._core.state.fill import average
+from graftax._core.state.slots import Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, Params
 
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from graftax._core.arguments import NonNegative, Real
-from graftax._core.fill import fresh_key, zero_count
+from graftax._core.factory.arguments import NonNegative, Real
+from graftax._core.factory.recipe import recipe
 from graftax._core.numerics import is_inert, safe_increment, sqrt, widen
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Global, declare
+from graftax._core.state.fill import fresh_key, zero_count
+from graftax._core.state.slots import Count, Global, declare
 from graftax._core.types import Counter, GradientTransformation, Params, Updates
 
 

@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.arguments import NonNegative, Real
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import NonNegative, Real
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateless import of_updates
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import divide
-from graftax._core.recipe import recipe
-from graftax._core.stateless import of_updates
 from graftax._core.types import GradientTransformation
 from graftax.transforms._clip import global_norm
 

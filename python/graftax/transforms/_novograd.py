@@ -5,13 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.arguments import Dtype, Fraction, NonNegative, Real
-from graftax._core.fill import average
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Dtype, Fraction, NonNegative, Real
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_kernel
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, divide, ema_of, sqrt, sum_sq
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Slot, declare, per_leaf
-from graftax._core.stateful import from_kernel
+from graftax._core.state.fill import average
+from graftax._core.state.slots import Count, Slot, declare, per_leaf
 from graftax._core.types import Counter, GradientTransformation, Updates
 
 

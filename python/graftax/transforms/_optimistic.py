@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.age import by_age
-from graftax._core.arguments import Real
-from graftax._core.fill import full
-from graftax._core.leafwise import leafwise
-from graftax._core.recipe import recipe
-from graftax._core.slots import Global, Slot, declare
+from graftax._core.factory.arguments import Real
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.leafwise import leafwise
+from graftax._core.state.age import by_age
+from graftax._core.state.fill import full
+from graftax._core.state.slots import Global, Slot, declare
 from graftax._core.types import GradientTransformation, Params, Updates
 
 

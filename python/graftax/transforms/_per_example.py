@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from graftax._core.align import Columns
-from graftax._core.arguments import NonNegative, check
+from graftax._core.factory.arguments import NonNegative, check
 from graftax._core.numerics import abs_sq, is_inert, is_inexact, shrink_factor, sqrt, widen
 from graftax._core.types import PyTree
 

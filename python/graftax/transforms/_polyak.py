@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from graftax._core.arguments import NonNegative, Real
+from graftax._core.factory.arguments import NonNegative, Real
+from graftax._core.factory.recipe import recipe
 from graftax._core.numerics import widen
-from graftax._core.recipe import recipe
 from graftax._core.types import GradientTransformation, OptState, Updates, init_empty_state
 from graftax.transforms._clip import global_norm
 from graftax.transforms._scale import multiply

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.arguments import Decay, Dtype, Fraction, NonNegative, check
-from graftax._core.fill import average, full
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, check
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_kernel
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, Slot, declare
-from graftax._core.stateful import from_kernel
+from graftax._core.state.fill import average, full
+from graftax._core.state.slots import Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, Params, Updates
 
 _SQUARES = Slot(signed=False, mean_of="squared gradient")

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from jax import Array
 
-from graftax._core.arguments import Rate, Real
-from graftax._core.fill import zero_count
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import Rate, Real
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateless import identity, of_updates
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import safe_increment
-from graftax._core.recipe import recipe
-from graftax._core.slots import Count, declare
-from graftax._core.stateless import identity, of_updates
+from graftax._core.state.fill import zero_count
+from graftax._core.state.slots import Count, declare
 from graftax._core.types import Counter, GradientTransformation, Params, Schedule, Updates
 
 

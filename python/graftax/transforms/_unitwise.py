@@ -10,12 +10,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from graftax._core.align import Columns
-from graftax._core.arguments import NonNegative
-from graftax._core.leafwise import leafwise
+from graftax._core.factory.arguments import NonNegative
+from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateless import of_updates_and_params
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import abs_sq, divide, is_inert, is_inexact, sqrt, widen
-from graftax._core.recipe import recipe
-from graftax._core.slots import Shape
-from graftax._core.stateless import of_updates_and_params
+from graftax._core.state.slots import Shape
 from graftax._core.types import GradientTransformation, Params, Updates
 
 _Axis: TypeAlias = int | Sequence[int] | None

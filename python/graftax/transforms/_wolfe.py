@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.control import choose
+from graftax._core.kernel.control import choose
 from graftax._core.numerics import divide, sqrt
 from graftax.transforms._line import excess
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.arguments import NonNegative, Positive, Size
-from graftax._core.control import choose, repeat
-from graftax._core.fill import full
-from graftax._core.recipe import recipe
-from graftax._core.slots import declare
+from graftax._core.factory.arguments import NonNegative, Positive, Size
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.control import choose, repeat
+from graftax._core.state.fill import full
+from graftax._core.state.slots import declare
 from graftax._core.types import GradientTransformation, Params, Updates
 from graftax.transforms._line import CACHED_GRAD, RECORD, Line, scalar, stored
 from graftax.transforms._wolfe import Point, Rules, Search, absorb, begin, propose

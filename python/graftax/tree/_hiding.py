@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from graftax._core import slots
+from graftax._core.state import slots
 from graftax._native import Structure
 
 

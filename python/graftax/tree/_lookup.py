@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import jax
 
 from graftax._core.errors import did_you_mean, first_few
-from graftax._core.settable import check_settable
+from graftax._core.state.settable import check_settable
 from graftax._core.types import PyTree
 from graftax._native import Structure
 from graftax.tree._errors import PathError

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 
-from graftax._core.components import Keys, children
 from graftax._core.errors import first_few
-from graftax._core.link import member
-from graftax._core.quantized import is_quantized
-from graftax._core.slots import Field, Inner, Slot, declaration, elementwise
+from graftax._core.factory.link import member
+from graftax._core.state.components import Keys, children
+from graftax._core.state.slots import Field, Inner, Slot, declaration, elementwise
 from graftax._core.types import OptState, PyTree
+from graftax._storage.quantized import is_quantized
 from graftax.tree._mirrors import array_keys, find_places, is_array, is_hole
 
 

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from graftax._core.align import shape_of
-from graftax._core.components import Keys, children, components
 from graftax._core.errors import first_few
-from graftax._core.fill import quietly
-from graftax._core.slots import Inner, Slot, declaration
+from graftax._core.state.components import Keys, children, components
+from graftax._core.state.fill import quietly
+from graftax._core.state.slots import Inner, Slot, declaration
 from graftax._core.types import MaskedNode, OptState, Params, PyTree
 from graftax._native import leaves_with_keys, owners
 

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from graftax._core import numerics
-from graftax._core.arguments import Decay, Fraction, NonNegative, check
+from graftax._core.factory.arguments import Decay, Fraction, NonNegative, check
 from graftax._core.types import PyTree, Updates
 from graftax.tree._operands import combine_fused
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from graftax._core.align import Columns, shape_of
-from graftax._core.batches import map_rows
+from graftax._core.kernel.batches import map_rows
 from graftax._core.numerics import is_inexact, weaken
 from graftax._core.types import PyTree
 

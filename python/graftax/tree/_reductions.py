@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from graftax._core import numerics
-from graftax._core.batches import fold_rows
+from graftax._core.kernel.batches import fold_rows
 from graftax._core.types import PyTree
 from graftax.tree._operands import is_float0, line_up, measure_of, unnarrow
 

@@ -10,13 +10,9 @@ import jax
 from jax import Array
 
 from graftax._core.align import leaf_paths
-from graftax._core.boundary import fast_weights
-from graftax._core.components import components
-from graftax._core.control import is_traced
-from graftax._core.numerics import is_inexact
-from graftax._core.slots import Global, Inner, Slot, declare
-from graftax._core.types import OptState, Params, PyTree
-from graftax._core.views import (
+from graftax._core.factory.boundary import fast_weights
+from graftax._core.kernel.control import is_traced
+from graftax._core.kernel.views import (
     also_alone,
     cut_out,
     is_stackable,
@@ -25,6 +21,10 @@ from graftax._core.views import (
     stacked,
     views_of,
 )
+from graftax._core.numerics import is_inexact
+from graftax._core.state.components import components
+from graftax._core.state.slots import Global, Inner, Slot, declare
+from graftax._core.types import OptState, Params, PyTree
 from graftax._native import owners
 
 # In elements. Above this, copying a leaf into a stack costs more than the calls that it saves.

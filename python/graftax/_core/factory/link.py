@@ -2,18 +2,15 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 
 from graftax._core.align import refuse_broadcast
 from graftax._core.errors import MissingArgumentError
 from graftax._core.numerics import cast_like
-from graftax._core.slots import Global, declaration
-from graftax._core.types import OptState, Params, Updates
-
-# link(updates, state, params, extra_args) -> (updates, state)
-Link: TypeAlias = Callable[[Updates, OptState, Params, dict[str, Any]], tuple[Updates, OptState]]
+from graftax._core.state.slots import Global, declaration
+from graftax._core.types import Link, OptState, Params, Updates
 
 
 class Member(NamedTuple):

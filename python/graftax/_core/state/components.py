@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from graftax._core.slots import Count, Field, Inner, ScheduleStates, declaration, field_names
+from graftax._core.state.slots import Count, Field, Inner, ScheduleStates, declaration, field_names
 from graftax._core.types import OptState
 
 Keys: TypeAlias = tuple[str, ...]

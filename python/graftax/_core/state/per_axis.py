@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from graftax._core.slots import Axes, Shape, SlotShapes
+from graftax._core.state.slots import Axes, Shape, SlotShapes
 from graftax._core.types import Params, PyTree
 
 # Not empty, because Orbax cannot save an empty array.

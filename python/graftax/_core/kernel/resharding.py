@@ -16,8 +16,7 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from graftax._core.link import Link
-from graftax._core.types import OptState, Params, PyTree, Updates
+from graftax._core.types import Link, OptState, Params, PyTree, Updates
 
 NO_MESH = AbstractMesh((), ())
 

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from graftax._core.meshes import auto_sharded
-from graftax._core.resharding import split_by
-from graftax._core.slots import Shape
+from graftax._core.kernel.meshes import auto_sharded
+from graftax._core.kernel.resharding import split_by
+from graftax._core.state.slots import Shape
 
 # Arrays with fewer elements stay exact.
 SMALLEST_QUANTIZED = 4096

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from graftax._core.errors import PrecisionWarning
 from graftax._core.numerics import is_inexact
-from graftax._core.slots import Shape
+from graftax._core.state.slots import Shape
 from graftax._core.types import Params, PyTree
 from graftax._core.values import brief
 

@@ -12,18 +12,19 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from jax.typing import ArrayLike
 
-from graftax._core.arguments import DtypeRule, Rule, rule_of
-from graftax._core.boundary import guarded_update
-from graftax._core.link import Link, own_link
+from graftax._core.factory.arguments import DtypeRule, Rule, rule_of
+from graftax._core.factory.boundary import guarded_update
+from graftax._core.factory.link import own_link
+from graftax._core.state.variables import without_misfit_variables
 from graftax._core.types import (
     GradientTransformation,
     GradientTransformationExtraArgs,
+    Link,
     OptState,
     Params,
     Updates,
 )
 from graftax._core.values import brief, fingerprint, snapshot
-from graftax._core.variables import without_misfit_variables
 
 _P = ParamSpec("_P")
 _Made = TypeVar("_Made")

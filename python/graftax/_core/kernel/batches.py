@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from graftax._core.views import also_alone, cut_out, map_stacks, may_be_viewed, views_of
+from graftax._core.kernel.views import also_alone, cut_out, map_stacks, may_be_viewed, views_of
 
 Row: TypeAlias = Sequence[Any]
 _FEWEST_BATCHED = 9

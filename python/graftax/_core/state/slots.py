@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
+from graftax._core.types import EmptyState
+
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[int | None, ...]
 _Class = TypeVar("_Class", bound=type)
@@ -221,3 +223,6 @@ def declarations() -> list[Declaration]:
 
 def _package(cls: type) -> str:
     return cls.__module__.partition(".")[0]
+
+
+declare()(EmptyState)

@@ -8,8 +8,8 @@ import numpy as np
 
 from graftax._core.align import Columns, structure_of
 from graftax._core.errors import first_few
-from graftax._core.link import Member
-from graftax._core.slots import Inner, declare
+from graftax._core.factory.link import Member
+from graftax._core.state.slots import Inner, declare
 from graftax._core.types import (
     GradientTransformation,
     MaskedNode,

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from graftax._core.align import structure_of
-from graftax._core.fill import slot_dtype
 from graftax._core.numerics import cast_like
+from graftax._core.state.fill import slot_dtype
 from graftax._core.types import PyTree
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.leafwise import leafwise
-from graftax._core.recipe import recipe
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.leafwise import leafwise
 from graftax._core.types import (
     GradientTransformation,
     OptState,

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from graftax._core.batches import Row
-from graftax._core.meshes import auto_sharded
+from graftax._core.kernel.batches import Row
+from graftax._core.kernel.meshes import auto_sharded
 from graftax._core.types import PyTree
 
 # Elements that an accelerator works on at once. This bounds the formula's temporaries.

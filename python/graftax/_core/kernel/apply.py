@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from graftax._core.align import Columns, shape_of
-from graftax._core.batches import map_rows
+from graftax._core.kernel.batches import map_rows
+from graftax._core.kernel.resharding import mesh_of, sharded_like
 from graftax._core.numerics import is_inert, wide_dtype
-from graftax._core.resharding import mesh_of, sharded_like
 from graftax._core.types import Params, Updates
 
 

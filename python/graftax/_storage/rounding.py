@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from graftax._core.slots import Shape
+from graftax._core.state.slots import Shape
 
 _GOLDEN = np.uint32(0x9E3779B9)
 

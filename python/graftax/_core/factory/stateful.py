@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from graftax._core.age import births
-from graftax._core.fill import zero_count
-from graftax._core.leafwise import Kernel
+from graftax._core.kernel.leafwise import Kernel
 from graftax._core.numerics import safe_increment
-from graftax._core.slots import Count, declaration
+from graftax._core.state.age import births
+from graftax._core.state.fill import zero_count
+from graftax._core.state.slots import Count, declaration
 from graftax._core.types import GradientTransformation, OptState, Params, PyTree, Updates
 
 

@@ -15,7 +15,7 @@ from jax import Array
 from jax.extend.core import Literal
 from jax.extend.core.primitives import jit_p
 
-from graftax._core.control import Step, choose, is_traced, like_state, step_if, zero_unless
+from graftax._core.kernel.control import Step, choose, is_traced, like_state, step_if, zero_unless
 from graftax._core.types import OptState, Updates
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from graftax._core.slots import Inner, ScheduleStates, declaration
+from graftax._core.state.slots import Inner, ScheduleStates, declaration
 
 
 def check_settable(owner: Any, name: str, path: str) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 
 from graftax._core.align import shape_of, structure_of
-from graftax._core.components import components
-from graftax._core.slots import Slot
+from graftax._core.state.components import components
+from graftax._core.state.slots import Slot
 from graftax._core.types import OptState, Params, PyTree
 
 

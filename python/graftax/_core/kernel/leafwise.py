@@ -15,9 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from graftax._core.age import BORN
 from graftax._core.align import Columns, shape_of
-from graftax._core.batches import map_rows, sum_rows
+from graftax._core.kernel.batches import map_rows, sum_rows
 from graftax._core.numerics import (
     Ema,
     common_dtype,
@@ -26,7 +25,8 @@ from graftax._core.numerics import (
     real_dtype,
     wide_dtype,
 )
-from graftax._core.slots import Slot, SlotShapes, declaration
+from graftax._core.state.age import BORN
+from graftax._core.state.slots import Slot, SlotShapes, declaration
 from graftax._core.types import PyTree
 
 

@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from graftax._core.align import Columns
-from graftax._core.link import Link
+from graftax._core.kernel.resharding import mesh_of, update_on_mesh
 from graftax._core.numerics import is_inert, is_trainable
-from graftax._core.resharding import mesh_of, update_on_mesh
-from graftax._core.types import OptState, Params, PyTree, Updates
-from graftax._core.variables import bare, needs_bare_arrays, wrapped_like
+from graftax._core.state.variables import bare, needs_bare_arrays, wrapped_like
+from graftax._core.types import Link, OptState, Params, PyTree, Updates
 
 _FLOAT16 = np.dtype(np.float16)
 

@@ -12,10 +12,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.fill import full
 from graftax._core.numerics import outer
-from graftax._core.per_axis import per_axis, vectors
-from graftax._core.slots import Slot, declaration, declare
+from graftax._core.state.fill import full
+from graftax._core.state.per_axis import per_axis, vectors
+from graftax._core.state.slots import Slot, declaration, declare
 from graftax._core.types import Params, PyTree
 
 PREFIX = "Aged"

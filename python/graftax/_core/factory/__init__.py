@@ -1,0 +1,1 @@
+"""In: a kernel, a state class and arguments. Out: a transformation that keeps the contract."""

@@ -1,0 +1,1 @@
+"""In: a state class. Out: what each of its fields is, and their first values."""

@@ -1,0 +1,1 @@
+"""How arrays are stored in less room. Saved checkpoints depend on every rule here."""
