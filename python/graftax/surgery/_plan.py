@@ -8,6 +8,7 @@ from jax.sharding import NamedSharding
 
 from graftax._core.align import leaf_paths, structure_of
 from graftax._core.errors import first_few
+from graftax._core.factory.recipe import same_recipe
 from graftax._core.types import GradientTransformation, OptState, Params
 from graftax.surgery._anatomy import Anatomy, dissect
 from graftax.surgery._build import Build
@@ -77,7 +78,7 @@ class Plan:
         self._start = Start(tx, new_params, shapes_only=mesh is not None)
         new = dissect(self._start.state, new_model)
         raw = not has_types(state) and has_types(self._start.state)
-        same = None if old_tx is None else bool(old_tx == tx)
+        same = None if old_tx is None else same_recipe(old_tx, tx)
         before = None
         if same is False or (raw and same):
             before = _old_start(old_tx, old_params, None if raw else new_params)

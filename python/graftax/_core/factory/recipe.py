@@ -201,6 +201,11 @@ def recipe_of(tx: Any) -> Recipe | None:
     return update.recipe if isinstance(update, _Update) else None
 
 
+def same_recipe(a: Any, b: Any) -> bool:
+    """Whether two transformations, ours or foreign, were made by the same calls."""
+    return bool(a == b)
+
+
 def injectable_rules(factory: Callable[..., Any]) -> dict[str, Rule] | None:
     """The rules of a factory's hyperparameters, or None if it is foreign."""
     rules = _RULES.get(factory) if inspect.isfunction(factory) or inspect.isclass(factory) else None
