@@ -14,6 +14,9 @@ jax.config.update(
 )
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_num_cpu_devices", 4)
+# On a GPU, the tests' own models and optax's oracles would be good to three digits only.
+# core/test_products.py checks that graftax does not depend on this.
+jax.config.update("jax_default_matmul_precision", "highest")
 if jax.__version__.startswith("0.10."):
     # This halves the time again. Later versions of XLA abort on the first flag.
     _FLAGS = " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"

@@ -12,6 +12,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 _INERT_DTYPES = frozenset([np.dtype(jax.dtypes.float0), np.dtype(bool)])
+# By default, a GPU rounds the float32 factors of a product to 11 bits, and a TPU to 8.
+EXACT = lax.Precision.HIGHEST
 
 
 def is_inert(gradient: Any) -> bool:
@@ -137,6 +139,11 @@ def _divide_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     # JAX's own rule squares `b`, which underflows for a small eps.
     ratio = divide(*primals)
     return ratio, _quotient(tangents[0] - ratio * tangents[1], primals[1])
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b`, with all the bits of the factors on every device."""
+    return jnp.matmul(a, b, precision=EXACT)
 
 
 def abs_sq(x: Array) -> Array:

@@ -16,7 +16,14 @@ from graftax._core.factory.link import member
 from graftax._core.factory.recipe import recipe
 from graftax._core.kernel.meshes import auto_sharded
 from graftax._core.kernel.stacks import map_stacked
-from graftax._core.numerics import common_dtype, divide, is_trainable, safe_increment, wide_dtype
+from graftax._core.numerics import (
+    common_dtype,
+    divide,
+    is_trainable,
+    matmul,
+    safe_increment,
+    wide_dtype,
+)
 from graftax._core.state.fill import full, zero_count
 from graftax._core.state.slots import Axes, Count, Inner, Shape, Slot, SlotShapes, declare
 from graftax._core.types import (
@@ -108,11 +115,11 @@ def _singular_vectors_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tupl
     (x,), (dx,) = primals, tangents
     u, s, v = _svd(x)
     s = s.astype(u.dtype)[None, :]
-    moved = (dx if x.shape[0] >= x.shape[1] else adjoint(dx)) @ v
-    within = adjoint(u) @ moved
+    moved = matmul(dx if x.shape[0] >= x.shape[1] else adjoint(dx), v)
+    within = matmul(adjoint(u), moved)
     gaps = s**2 - s.T**2
     turn = (within * s + adjoint(within * s)) * divide(jnp.ones_like(gaps), gaps)
-    return u, u @ turn + (moved - u @ within) * divide(jnp.ones_like(s), s)
+    return u, matmul(u, turn) + (moved - matmul(u, within)) * divide(jnp.ones_like(s), s)
 
 
 def _subspace(view: View, due: Array, projector: Array, g: Array) -> Array:
@@ -142,7 +149,8 @@ def _project(view: View, projector: Array, g: Array) -> Any:
     wide = wide_dtype(projector.dtype, g.dtype)
 
     def down(basis: Array, g: Array) -> Array:
-        return adjoint(basis) @ view.matrices(g) if _is_tall(view) else view.matrices(g) @ basis
+        matrix = view.matrices(g)
+        return matmul(adjoint(basis), matrix) if _is_tall(view) else matmul(matrix, basis)
 
     return auto_sharded(down, projector.astype(wide), g.astype(wide))
 
@@ -152,7 +160,7 @@ def _restore(view: View, projector: Array, g: Array, low: Array, scale: Array) -
     wide = wide_dtype(projector.dtype, low.dtype)
 
     def up(basis: Array, low: Array) -> Array:
-        return view.tensor(basis @ low if _is_tall(view) else low @ adjoint(basis))
+        return view.tensor(matmul(basis, low) if _is_tall(view) else matmul(low, adjoint(basis)))
 
     low = low.astype(wide) * jnp.asarray(scale).astype(wide)
     update = auto_sharded(up, projector.astype(wide), low, like=g)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from graftax._core.kernel.batches import Row
 from graftax._core.kernel.stacks import map_stacked
-from graftax._core.numerics import wide_dtype
+from graftax._core.numerics import EXACT, wide_dtype
 from graftax._core.state.fill import full, slot_dtype
 from graftax._core.state.per_axis import UNUSED_SQUARE, square_per_axis, vectors
 from graftax._core.state.slots import Shape, Slot
@@ -17,8 +17,6 @@ from graftax._core.types import Params, PyTree
 
 STATISTICS = Slot(axes=square_per_axis, summary="sum")
 FACTORS = Slot(axes=square_per_axis, learned=False, derived=True)
-# An accelerator's default precision is too coarse for the small eigenvalues.
-EXACT = lax.Precision.HIGHEST
 
 
 def squares(params: Params, largest: int) -> PyTree:

@@ -149,6 +149,8 @@ def scale_by_muon(
 
     The momentum is scaled to a spectral norm of at most 1, and then goes through the Newton-Schulz
     iteration `X = (a + b A + c A^2) X`, where `A = X X^T`. Leaves of one shape do so as a batch.
+    The iteration tolerates rounding, and its products are most of a step, so they have JAX's
+    default precision. `jax.default_matmul_precision` around `update` changes it.
 
     Args:
         ns_coeffs: `(a, b, c)`; a row of them for each iteration; or "standard" or "dion".

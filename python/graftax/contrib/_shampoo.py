@@ -22,7 +22,7 @@ from graftax._core.factory.arguments import (
 from graftax._core.factory.link import member
 from graftax._core.factory.recipe import recipe
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import divide, ema_of, norm, safe_increment
+from graftax._core.numerics import divide, ema_of, matmul, norm, safe_increment
 from graftax._core.state.fill import zero_count
 from graftax._core.state.slots import Count, Inner, declare
 from graftax._core.types import (
@@ -73,7 +73,7 @@ def _inverse_root(_: None, shared: Any, root: Array, statistic: Array, axes: Arr
     values, vectors = jnp.linalg.eigh(unit)
     power, values = -0.5 / axes.astype(size.dtype), jnp.maximum(values, 0) + ridge * values[-1]
     scales = jnp.where(size == 0, 0, (values / bias) ** power * size**power)
-    new = jnp.matmul(vectors * scales[None], adjoint(vectors), precision=kronecker.EXACT)
+    new = matmul(vectors * scales[None], adjoint(vectors))
     return jnp.where(due | kronecker.is_awaited(root, statistic), new, root)
 
 

@@ -12,7 +12,7 @@ from graftax._core.align import Columns
 from graftax._core.factory.arguments import Decay, Dtype, NonNegative, Rate, Size, SizeOrZero
 from graftax._core.factory.recipe import recipe
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt, widen
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, matmul, safe_increment, sqrt, widen
 from graftax._core.state.fill import average, zero_count
 from graftax._core.state.slots import Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, MaskOrFn, Params, PyTree, Updates
@@ -67,11 +67,11 @@ def _eigenbasis(unit: Array) -> tuple[Array, Array]:
 
     def settled() -> Array:
         ramp = jnp.linspace(-2, -1, len(unit), dtype=values.dtype)[:, None]
-        within = jnp.matmul(adjoint(vectors), ramp * vectors, precision=kronecker.EXACT)
+        within = matmul(adjoint(vectors), ramp * vectors)
         # The others stay as they are, and in their order.
         rest = jnp.diag(jnp.arange(len(unit), dtype=values.dtype))
         turn = jnp.linalg.eigh(jnp.where(null[:, None] & null[None], within, rest))[1]
-        return jnp.matmul(vectors, turn, precision=kronecker.EXACT)
+        return matmul(vectors, turn)
 
     basis = lax.cond(null.sum() > 1, settled, lambda: vectors)
     return jnp.where(null, 0, values)[::-1], basis[:, ::-1]

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from graftax._core.factory.arguments import NonNegative, SizeOrZero, check
-from graftax._core.numerics import common_dtype, norm, wide_dtype
+from graftax._core.numerics import common_dtype, matmul, norm, wide_dtype
 
 
 def nnls(
@@ -43,7 +43,7 @@ def nnls(
     if dtype.kind == "c":
         raise ValueError("nnls: A and b must be real. Stack their real and imaginary parts.")
     A, b = A.astype(wide_dtype(dtype)), b.astype(wide_dtype(dtype))
-    gram, target = A.T @ A, A.T @ b
+    gram, target = matmul(A.T, A), matmul(A.T, b)
     if L is None:
         column_sum = _positive(jnp.max(jnp.sum(jnp.abs(gram), 0), initial=0))
         # Scaled first, so that the squares neither overflow nor vanish.
@@ -52,7 +52,7 @@ def nnls(
 
     def iterate(carry: tuple[Array, Array, Array], _: None) -> tuple[Any, None]:
         x, ahead, t = carry
-        new = jnp.maximum(ahead - (gram @ ahead - target) / curvature, 0)
+        new = jnp.maximum(ahead - (matmul(gram, ahead) - target) / curvature, 0)
         later = (1 + jnp.sqrt(1 + 4 * t**2)) / 2
         return (new, new + (t - 1) / later * (new - x), later), None
 

@@ -127,7 +127,7 @@ def ntxent(embeddings: ArrayLike, labels: ArrayLike, temperature: Positive = 0.0
         )
     dtype, (x, temperature) = widened(embeddings, temperature)
     x = jnp.multiply(*_direction(x, (-1,), jnp.finfo(x.dtype).eps))
-    similarity = x @ x.T / temperature
+    similarity = numerics.matmul(x, x.T) / temperature
     alike = labels.reshape(len(x), 1) == labels.reshape(1, len(x))
     pairs = alike & ~jnp.eye(len(x), dtype=bool)
     top, rest = log_normalizer(jnp.where(alike, -jnp.inf, similarity), (-1,))
