@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import graftax as gx
 from support.compare import assert_close, assert_equal
+from support.devices import make_mesh
 from support.training import make, run
 
 eager_and_jitted = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
@@ -134,7 +135,7 @@ def test_devices_may_meet_only_when_a_window_closes():
     def two_steps(g):
         return tx.update(3 * g, tx.update(g, tx.init(g))[1])[0]
 
-    mesh = jax.make_mesh((2,), ("data",), axis_types=(AxisType.Auto,))
+    mesh = make_mesh((2,), ("data",), axis_types=(AxisType.Auto,))
     sharded = jax.shard_map(two_steps, mesh=mesh, in_specs=P("data"), out_specs=P())
     assert jax.jit(sharded)(jnp.array([1.0, 3.0])).tolist() == [4]
 
@@ -145,7 +146,7 @@ def test_devices_may_meet_only_when_a_window_closes():
 def test_explicit_shardings_are_kept(tx):
     params = make({"w": (4, 2)})
     want = run(tx, params)
-    mesh = jax.make_mesh((2,), ("data",), axis_types=(AxisType.Explicit,))
+    mesh = make_mesh((2,), ("data",), axis_types=(AxisType.Explicit,))
     with jax.set_mesh(mesh):
         got = run(tx, jax.device_put(params, NamedSharding(mesh, P("data"))))
     assert got[0]["w"].sharding.spec[0] == "data"

@@ -11,6 +11,7 @@ import graftax as gx
 from graftax import contrib
 from graftax.surgery import Resize
 from support.compare import assert_close, layout
+from support.devices import make_mesh
 from support.training import grads_for, make
 
 OLD, GROWN = {"w": (2, 3)}, {"w": (4, 3), "new": (2,)}
@@ -124,7 +125,7 @@ def test_a_plateau_s_window_is_not_the_step():
 
 def test_adopt_tracks_ages_under_an_explicit_mesh():
     tx, rows = contrib.adopt(0.1, track_age=True), jax.sharding.PartitionSpec("x", None)
-    with jax.set_mesh(jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))):
+    with jax.set_mesh(make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))):
         params = jax.device_put(jnp.ones((4, 3)), rows)
         updates, _ = jax.jit(lambda p: tx.update(p, tx.init(p)))(params)
     assert updates.sharding.spec == rows

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 import graftax as gx
 from graftax.surgery import Reset, Resize, SurgeryError, Take
 from support.compare import assert_close, layout
+from support.devices import make_mesh
 from support.training import make, run
 
 
@@ -46,7 +47,7 @@ def test_a_complex_gradient_of_low_rank_passes_whole():
 
 
 def test_sharded_parameters_train_as_whole_ones():
-    mesh = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Explicit,) * 2)
+    mesh = make_mesh((2, 2), ("x", "y"), (AxisType.Explicit,) * 2)
     tx, whole = gx.contrib.galore(0.05, 2), make([(8, 4), (8, 4), (4, 6)])
     sharding = NamedSharding(mesh, P("x", "y"))
     with jax.set_mesh(mesh):

@@ -9,6 +9,7 @@ import graftax as gx
 from graftax.contrib import scale_by_shampoo, scale_by_soap, shampoo, soap
 from graftax.surgery import Drop, Resize, Stack, SurgeryError, Take, Unstack
 from support.compare import assert_close
+from support.devices import make_mesh
 from support.training import make, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::graftax.surgery.MigrationWarning")
@@ -261,7 +262,7 @@ def test_adamw_s_moments_go_on_under_shampoo():
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_sharded_training_gives_the_same_numbers(factory, kind):
     tx, params = factory(0.01, precondition_every=2), make({"a": (4, 4), "b": (4, 4)})
-    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)
+    mesh = make_mesh((2, 2), ("data", "model"), (kind,) * 2)
     with jax.set_mesh(mesh):
         sharded = jax.device_put(params, jax.P("model"))
         got, _ = run(tx, sharded, gx.init_sharded(tx, sharded, shard_over="data"))

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 import graftax as gx
 from graftax.surgery import Resize, Stack, SurgeryError
 from support.compare import assert_close, layout
+from support.devices import make_mesh
 from support.training import make, run
 
 
@@ -58,7 +59,7 @@ def test_the_iteration_is_compiled_once_for_each_shape():
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 def test_sharded_parameters_train_as_whole_ones(kind):
-    mesh = jax.make_mesh((2, 2), ("x", "y"), (kind, kind))
+    mesh = make_mesh((2, 2), ("x", "y"), (kind, kind))
     whole = make({"rows": [(8, 4)] * 2, "both": (8, 4), "heads": (4, 2, 6), "bias": (4,)})
     specs = {"rows": [P("x")] * 2, "both": P("x", "y"), "heads": P("x", "y"), "bias": P("y")}
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
@@ -81,7 +82,7 @@ def test_sharded_parameters_train_as_whole_ones(kind):
 
 
 def test_an_explicit_mesh_need_not_be_set():
-    sharding = NamedSharding(jax.make_mesh((4,), ("x",), (AxisType.Explicit,)), P(None, "x"))
+    sharding = NamedSharding(make_mesh((4,), ("x",), (AxisType.Explicit,)), P(None, "x"))
     whole, tx = make([(4, 8)] * 2), gx.contrib.scale_by_muon()
     grads = jax.device_put(whole, sharding)
     updates, _ = tx.update(grads, tx.init(grads))

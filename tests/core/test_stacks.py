@@ -4,6 +4,7 @@ import pytest
 
 from graftax._core.kernel import stacks
 from support.compare import assert_close
+from support.devices import devices
 from support.training import make
 
 
@@ -45,7 +46,7 @@ def test_derivatives_pass_through_the_stack():
 def test_stacks_can_be_mapped_and_split_over_devices():
     rows, kinds = some_rows()
     batch = jax.tree.map(lambda x: jnp.stack([x, 2 * x]), rows)
-    mesh, split = jax.sharding.Mesh(jax.devices()[:2], "batch"), jax.sharding.PartitionSpec("batch")
+    mesh, split = jax.sharding.Mesh(devices(2), "batch"), jax.sharding.PartitionSpec("batch")
     mapped = jax.vmap(lambda rows: both_ways(rows, kinds))
     assert_close(*jax.jit(jax.shard_map(mapped, mesh=mesh, in_specs=split, out_specs=split))(batch))
 

@@ -14,6 +14,7 @@ import graftax as gx
 from graftax.surgery import Resize
 from interop.problem import OPTIMIZERS, STEPS, X, Y, mse, plain_loop
 from support.compare import assert_close
+from support.devices import make_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
 KEY = jax.random.key(0)
@@ -236,7 +237,7 @@ def test_a_checkpoint_resumes_in_a_wider_model(framework, tmp_path):
 
 @pytest.mark.parametrize("name", ["clipped", "accumulated"])
 def test_nnx_state_follows_the_sharding_names_of_its_parameters(name):
-    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)):
+    with jax.set_mesh(make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)):
         init = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "model"))
         net = nnx.Linear(3, 2, kernel_init=init, rngs=nnx.Rngs(0))
         optimizer = nnx.Optimizer(net, OPTIMIZERS[name], wrt=nnx.Param)

@@ -6,6 +6,7 @@ from flax import nnx
 
 from graftax.testing._subject import gradients
 from support.catalog import cases
+from support.devices import make_mesh
 
 # nnx.Optimizer gives plain gradients and parameters.
 CASES = [case for case in cases() if case.feed is gradients and "ookahead" not in str(case)]
@@ -30,5 +31,5 @@ def test_the_state_keeps_its_structure(case):
         want = [before, *map(jax.tree.structure, (first, params))]
         assert list(map(jax.tree.structure, (optimizer.opt_state, second, updates))) == want
 
-    with jax.set_mesh(jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,))):
+    with jax.set_mesh(make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,))):
         jax.eval_shape(steps)

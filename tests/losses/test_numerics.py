@@ -9,6 +9,7 @@ import pytest
 from graftax import losses
 from losses.cases import CASES, EXAMPLES, INDICES, SHAPE, WHERE, inputs
 from support.compare import assert_close
+from support.devices import make_mesh
 
 INF = np.inf
 
@@ -234,9 +235,7 @@ def test_nothing_relies_on_implicit_promotion():
 
 
 def test_a_batch_on_an_explicit_mesh_stays_sharded():
-    mesh = jax.make_mesh(
-        (2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:2]
-    )
+    mesh = make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))
 
     def all_losses(x, y, labels):
         return [

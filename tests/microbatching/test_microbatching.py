@@ -9,6 +9,7 @@ import graftax as gx
 from graftax.microbatching import AccumulationType as Kind
 from graftax.microbatching import micro_grad, micro_vmap, microbatch, reshape_batch_axis
 from support.compare import assert_close, assert_equal, layout
+from support.devices import make_mesh
 
 RNG = np.random.default_rng(0)
 W, X, Y = (RNG.normal(size=shape).astype(np.float32) for shape in [(3,), (8, 3), (8,)])
@@ -168,7 +169,7 @@ def test_a_sharded_batch_gives_the_whole_gradient_and_no_example_moves(mode):
         return jax.lax.psum(gradient, "data"), values
 
     specs = P(), P("data"), P("data")
-    with jax.set_mesh(jax.make_mesh((2,), ("data",), axis_types=(kind,))):
+    with jax.set_mesh(make_mesh((2,), ("data",), axis_types=(kind,))):
         by_hand = jax.shard_map(on_each_device, in_specs=specs, out_specs=specs[:2])
         args = jax.device_put((W, X, Y), specs)
         compiled = jax.jit(by_hand if mode == "shard_map" else step).lower(*args).compile()

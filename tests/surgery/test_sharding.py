@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 import graftax as gx
 from graftax.surgery import Copy, Drop, MigrationWarning, Rename, Resize, SurgeryError, Take
 from support.compare import assert_close
+from support.devices import devices, make_mesh
 
 SPECS = {"w": P("model"), "b": P()}
 COLLECTIVE = re.compile("all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
@@ -21,7 +22,7 @@ ADAFACTOR = gx.adafactor(0.1, min_dim_size_to_factor=4)
 
 @pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
 def mesh(request):
-    return jax.make_mesh((2, 2), ("data", "model"), (request.param,) * 2)
+    return make_mesh((2, 2), ("data", "model"), (request.param,) * 2)
 
 
 def whole(rows=8):
@@ -109,7 +110,7 @@ def test_a_state_that_copies_the_parameters_can_be_donated_with_them(mesh):
 
 
 def test_parameters_on_no_mesh_get_a_plain_state():
-    params = jax.device_put(whole(), jax.devices()[1])
+    params = jax.device_put(whole(), devices(2)[1])
     assert set(jax.tree.leaves(gx.state_shardings(ADAM, params))) == {params["w"].sharding}
     assert_close(gx.init_sharded(ADAM, params), ADAM.init(params), rtol=0)
     with pytest.raises(SurgeryError, match="needs parameters on one mesh"):
@@ -171,7 +172,7 @@ def test_a_callback_ahead_of_a_link_that_needs_auto_axes_runs_once():
         return updates
 
     calls, tx = [], gx.chain(gx.stateless(count), gx.flatten(gx.adam(0.1)))
-    params = put(whole(), jax.make_mesh((2,), ("model",), (AxisType.Explicit,)))
+    params = put(whole(), make_mesh((2,), ("model",), (AxisType.Explicit,)))
     jax.block_until_ready(jitted_step(tx, params, gx.init_sharded(tx, params)))
     jax.effects_barrier()
     assert calls == [1]
@@ -327,7 +328,7 @@ def test_packed_stacks_follow_their_rows_and_train_as_on_one_device(mesh):
 
 
 def test_a_prng_key_lives_on_a_mesh_with_both_kinds_of_axes():
-    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto, AxisType.Explicit))
+    mesh = make_mesh((2, 2), ("data", "model"), (AxisType.Auto, AxisType.Explicit))
     tx = gx.chain(gx.add_noise(0.1, 0.5, key=1), ADAM)
     old, new = put(whole(), mesh), put(whole(10), mesh)
     state = gx.init_sharded(tx, old, shard_over="data")

@@ -8,8 +8,9 @@ from jax.sharding import PartitionSpec as P
 
 import graftax as gx
 from support.catalog import cases
+from support.devices import make_mesh
 
-MESH = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
+MESH = make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
 
 
 def loss(params, *args, **kwargs):

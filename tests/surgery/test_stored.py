@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import graftax as gx
 from graftax.surgery import Copy, Drop, Rename, Reset, Resize, Stack, SurgeryError, Take, Unstack
 from support.compare import assert_close, assert_equal
+from support.devices import make_mesh
 from support.training import make, run
 from surgery.test_checkpoints import through_msgpack, through_orbax, through_safetensors
 
@@ -143,7 +144,7 @@ def test_an_nnx_optimizer_grows(name):
 @pytest.mark.parametrize("name", ["int8", "bfloat16", "compensated"])
 @pytest.mark.parametrize("spec", [P("model"), P(None, ("data", "model"))], ids=str)
 def test_blocks_lie_within_shards_so_a_step_needs_no_collective(kind, name, spec):
-    tx, mesh = WRAPPED[name], jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)
+    tx, mesh = WRAPPED[name], make_mesh((2, 2), ("data", "model"), (kind,) * 2)
     whole = make({"w": M}, jnp.bfloat16)
     params = jax.device_put(whole, NamedSharding(mesh, spec))
     with jax.set_mesh(mesh):
@@ -161,7 +162,7 @@ def test_blocks_lie_within_shards_so_a_step_needs_no_collective(kind, name, spec
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_split_codes_grow_on_their_mesh_even_where_blocks_straddle_shards(kind):
-    mesh = jax.make_mesh((3, 1), ("data", "model"), (kind,) * 2, devices=jax.devices()[:3])
+    mesh = make_mesh((3, 1), ("data", "model"), (kind,) * 2)
     old, new = make({"w": (64, 384)}), make({"w": (80, 384)})
     here, there = jax.device_put((old, new), NamedSharding(mesh, P()))
     with jax.set_mesh(mesh):

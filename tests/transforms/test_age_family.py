@@ -9,6 +9,7 @@ import pytest
 import graftax as gx
 from graftax.surgery import Resize
 from support.compare import assert_close
+from support.devices import make_mesh
 from support.training import make, run
 
 ELEMENTWISE = [
@@ -66,7 +67,7 @@ def test_growth_without_ages_warns_of_the_overshoot(name):
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_ages_meet_leaves_that_are_sharded_on_an_explicit_mesh(name):
     tx = getattr(gx, name)(0.01, track_age=True)
-    with jax.set_mesh(jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))):
+    with jax.set_mesh(make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))):
         p = jax.device_put(make((4, 3)), jax.P("x"))
         update = jax.eval_shape(lambda p: tx.update(p, tx.init(p), p)[0], p)
     assert update.sharding.spec == jax.P("x", None)

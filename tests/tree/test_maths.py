@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import graftax as gx
 from support.compare import assert_close, assert_equal, layout
+from support.devices import make_mesh
 
 KEY = jax.random.key(3)
 
@@ -241,7 +242,7 @@ def test_a_tree_filled_from_one_array_can_be_donated():
 
 
 def test_explicit_shardings_are_kept():
-    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+    mesh = make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
     with jax.set_mesh(mesh):
         x = jax.device_put(np.ones((4, 4), jnp.bfloat16), P(None, "x"))
 

@@ -7,6 +7,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from graftax import tree
+from support.devices import make_mesh
 
 
 def put(old, value):
@@ -93,7 +94,7 @@ def test_an_abstract_array_lends_its_type(weak):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_scalar_takes_the_sharding_of_a_mesh(kind):
-    mesh = jax.make_mesh((4,), ("d",), axis_types=(kind,))
+    mesh = make_mesh((4,), ("d",), axis_types=(kind,))
     for old, spec in (jnp.zeros(4), ["d"]), (jnp.float32(0), []), (jnp.asarray(0.0), []):
         old = jax.device_put(old, NamedSharding(mesh, PartitionSpec(*spec)))
         abstract = jax.ShapeDtypeStruct(
