@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import math
 import os
 import platform
 import statistics
@@ -9,6 +10,9 @@ import time
 
 import jax
 import optax
+
+# An accelerator's step can be so short that waking the device would be most of a round.
+SHORTEST_ROUND = 0 if jax.default_backend() == "cpu" else 0.01
 
 
 def device():
@@ -49,6 +53,10 @@ def interleave(*contenders, rounds=9, calls=1, warm_up=True):
     if warm_up:
         for run in contenders:
             jax.block_until_ready(run())
+        if SHORTEST_ROUND:
+            start = time.perf_counter()
+            jax.block_until_ready(run())
+            calls *= math.ceil(SHORTEST_ROUND / (time.perf_counter() - start) / calls)
     times = [[] for _ in contenders]
     for _ in range(rounds):
         for run, seconds in zip(contenders, times, strict=True):

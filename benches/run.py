@@ -19,11 +19,14 @@ SUITES = [
     "storage",
     "optimizers",
 ]
+# These run only when they are named.
+OPTIONAL = ["large"]
 
 
 def main(names):
-    if unknown := set(names) - set(SUITES):
-        sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from {', '.join(SUITES)}.")
+    known = SUITES + OPTIONAL
+    if unknown := set(names) - set(known):
+        sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from {', '.join(known)}.")
     print(device(), end="\n\n")
     print("| Work | Result | Target | Detail |\n|---|---|---|---|")
     for name in names or SUITES:

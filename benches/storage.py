@@ -11,17 +11,21 @@ MODELS = {
 }
 
 
+def stored_rows(model, params):
+    tx = clipped_adamw(graftax)
+    plain = Stepper(graftax, tx, params)
+    for dtype in "int8", "bfloat16":
+        stored = Stepper(graftax, graftax.store_state(tx, dtype), params)
+        before, after = interleave(plain, stored)
+        detail = (
+            f"a step takes {median_ratio(after, before):.2g}x as long as in float32, "
+            f"{duration(after)}; temporaries {stored.temporaries():.0f}%"
+        )
+        size = 4 * size_in_bytes(stored.carry[1]) / size_in_bytes(params)
+        work = f"clip + adamw in {dtype}, {model}: state a parameter"
+        yield Row(work, size, " bytes", detail, at_most=2.2 if dtype == "int8" else None)
+
+
 def rows():
     for model, make in MODELS.items():
-        params, tx = make(), clipped_adamw(graftax)
-        plain = Stepper(graftax, tx, params)
-        for dtype in "int8", "bfloat16":
-            stored = Stepper(graftax, graftax.store_state(tx, dtype), params)
-            before, after = interleave(plain, stored)
-            detail = (
-                f"a step takes {median_ratio(after, before):.2g}x as long as in float32, "
-                f"{duration(after)}; temporaries {stored.temporaries():.0f}%"
-            )
-            size = 4 * size_in_bytes(stored.carry[1]) / size_in_bytes(params)
-            work = f"clip + adamw in {dtype}, {model}: state a parameter"
-            yield Row(work, size, " bytes", detail, at_most=2.2 if dtype == "int8" else None)
+        yield from stored_rows(model, make())
