@@ -88,7 +88,7 @@ CASES = [
     Case("smooth_labels", "masked", lambda f, x, y: f(y, 0.3, axis=(0, 2), where=WHERE)),
     _labelled(_INTEGER, INDICES),
     _labelled(_INTEGER, INDICES, "masked", where=WHERE),
-    _labelled(_INTEGER, INDICES - 4, "examples", where=EXAMPLES),
+    _labelled(_INTEGER, np.where(EXAMPLES, INDICES, -1), "examples", where=EXAMPLES),
     _labelled(_INTEGER, np.array([7, 0, 2]), "axes", axis=(2, 0), where=WHERE),
     _plain("sigmoid_binary_cross_entropy"),
     _plain("sigmoid_focal_loss"),

@@ -183,10 +183,20 @@ def test_fenchel_young_arguments_reach_the_maximum():
         "multiclass_sparsemax_loss",
     ],
 )
-def test_padding_labels_are_treated_as_in_optax(name):
-    scores, labels = inputs(0)[0][0], np.array([-1, 4, 255])
-    ours, theirs = (jax.jit(getattr(lib, name))(scores, labels) for lib in (losses, optax.losses))
-    np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+def test_a_label_that_is_no_class_is_never_learned_as_one(name):
+    scores = np.random.default_rng(0).normal(size=(4, 200)).astype(np.float32)
+    loss, labels = getattr(losses, name), np.array([100, -100, -1, 200])
+
+    @jax.jit
+    def with_slopes(scores, labels):
+        return loss(scores, labels), jax.grad(lambda x: loss(x, labels).sum())(scores)
+
+    values, slopes = jax.device_get(with_slopes(scores, labels))
+    np.testing.assert_allclose(values[0], getattr(optax.losses, name)(scores, labels)[0], 1e-5)
+    assert np.isnan(values).tolist() == [False, True, True, True]
+    assert np.any(slopes, -1).tolist() == [True, False, False, False]
+    with pytest.raises(ValueError, match=r"holds -100, which is no class.*labels >= 0"):
+        loss(scores, labels)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from graftax.losses._logs import weigh
-from graftax.losses._operands import joint_shape, same_shape, widened
+from graftax.losses._operands import joint_shape, of_classes, refuse_padding, same_shape, widened
 from graftax.projections._simplex import onto_simplex
 
 
@@ -60,6 +60,8 @@ def sparsemax_loss(logits: ArrayLike, labels: ArrayLike) -> Array:
 def _per_example(loss: str, scores: ArrayLike, labels: ArrayLike) -> tuple[Array, Array]:
     """Scores in the default float or wider, and labels with a class axis; of one batch shape."""
     _, (x, _) = widened(scores, jnp.zeros((), float))
+    fix = "give those examples the label 0, and multiply their losses by labels >= 0"
+    refuse_padding(loss, labels, fix)
     labels = jnp.asarray(labels)
     try:
         batch = np.broadcast_shapes(x.shape[:-1], labels.shape)
@@ -78,7 +80,8 @@ def _per_example(loss: str, scores: ArrayLike, labels: ArrayLike) -> tuple[Array
 def _worst_violation(loss: str, scores: ArrayLike, labels: ArrayLike, margin: float) -> Array:
     x, labels = _per_example(loss, scores, labels)
     right = jnp.equal(*jnp.broadcast_arrays(labels.astype(int), jnp.arange(x.shape[-1])))
-    return jnp.max(jnp.where(right, x, x + margin), -1) - jnp.sum(jnp.where(right, x, 0), -1)
+    worst = jnp.max(jnp.where(right, x, x + margin), -1) - jnp.sum(jnp.where(right, x, 0), -1)
+    return of_classes(worst, labels[..., 0], x.shape[-1])
 
 
 def multiclass_hinge_loss(scores: ArrayLike, labels: ArrayLike) -> Array:
@@ -131,4 +134,5 @@ def multiclass_sparsemax_loss(scores: ArrayLike, labels: ArrayLike) -> Array:
     x, labels = _per_example("multiclass_sparsemax_loss", scores, labels)
     p = onto_simplex(x, 1.0)
     lead = x - jnp.take_along_axis(x, labels, -1, mode="clip")
-    return jnp.sum(weigh(p, lead), -1) + (1 - jnp.sum(p * p, -1)) / 2
+    result = jnp.sum(weigh(p, lead), -1) + (1 - jnp.sum(p * p, -1)) / 2
+    return of_classes(result, labels[..., 0], x.shape[-1])

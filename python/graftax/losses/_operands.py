@@ -2,6 +2,7 @@
 
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -100,6 +101,26 @@ def check_not_indices(
             f"{loss}: {name} has integers of shape {labels.shape}, but the shape {shape} needs a "
             "weight for each class. Convert class indices with jax.nn.one_hot."
         )
+
+
+def refuse_padding(loss: str, labels: ArrayLike, fix: str, counted: Array | None = None) -> None:
+    """Raise for a negative class index of an example that counts, unless either is traced."""
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((labels, counted))):
+        return
+    with jax.ensure_compile_time_eval():
+        index = jnp.asarray(labels).astype(int)
+        least = int(jnp.min(index if counted is None else jnp.where(counted, index, 0), initial=0))
+    if least < 0:
+        raise ValueError(f"{loss}: labels holds {least}, which is no class. For padding, {fix}.")
+
+
+def of_classes(losses: Array, labels: Array, classes: int) -> Array:
+    """`losses`, with NaN and a gradient of 0 where the label is no class.
+
+    JAX would count a negative index from the end, so padding would be learned as a class.
+    """
+    index = labels.astype(int)
+    return jnp.where((index >= 0) & (index < classes), losses, jnp.nan)
 
 
 def boolean(loss: str, where: ArrayLike | None) -> Array | None:

@@ -19,6 +19,8 @@ from graftax.losses._operands import (
     floating,
     joint_shape,
     masked,
+    of_classes,
+    refuse_padding,
     widened,
 )
 
@@ -147,8 +149,8 @@ def softmax_cross_entropy_with_integer_labels(
 
     Args:
         logits: Unnormalised log-probabilities.
-        labels: A class index for each example. A negative one counts from the end, and one that
-            is out of range gives NaN, unless `where` drops its example.
+        labels: A class index for each example. One that is no class, such as -100, gives NaN
+            unless `where` drops its example. If it is negative and not traced, it is refused.
         axis: The axis of the classes. Several are indexed as if flattened, in the order given.
         where: True for the entries that take part in the softmax's sum, which should include each
             label's. A mask without the class axis keeps or drops whole examples. An example with
@@ -160,7 +162,7 @@ def softmax_cross_entropy_with_integer_labels(
         Array([1.386..., 0. ], dtype=float32)
     """
     loss = "softmax_cross_entropy_with_integer_labels"
-    logits, labels = floating(loss, "logits", logits), jnp.asarray(labels)
+    logits, given, labels = floating(loss, "logits", logits), labels, jnp.asarray(labels)
     mask = _mask(loss, where, logits, axis)
     shape = joint_shape(loss, logits=logits, where=mask)
     axes = axes_of(loss, axis, shape)
@@ -170,9 +172,12 @@ def softmax_cross_entropy_with_integer_labels(
     _check_indices(loss, labels, logits, x.shape[:-1])
     if mask is not None:
         mask = _classes_last(jnp.broadcast_to(mask, shape), axes)
+    counted = None if mask is None else mask.any(-1)
+    refuse_padding(loss, given, "pass where=labels >= 0", counted)
     top, rest = log_normalizer(masked(x, mask, x.shape, -jnp.inf), (-1,))
     result = (rest - (jnp.take_along_axis(x, labels[..., None], -1) - top))[..., 0]
-    return (result if mask is None else jnp.where(mask.any(-1), result, 0)).astype(dtype)
+    result = of_classes(result, labels, x.shape[-1])
+    return (result if counted is None else jnp.where(counted, result, 0)).astype(dtype)
 
 
 def smooth_labels(
