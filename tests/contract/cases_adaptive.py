@@ -1,7 +1,7 @@
 import jax
 
 import graftax as gx
-from support.catalog import SCHEDULE, Case, call, matrices
+from support.catalog import CORRECTED, SCHEDULE, Case, call, matrices
 
 SLOW_DECAY = gx.linear_schedule(0.9, 0.99, 10)
 RISING = gx.linear_schedule(0.5, 2.0, 10)
@@ -18,8 +18,8 @@ def contrib(name, *args, **kwargs):
 
 
 CASES = [
-    Case(contrib("scale_by_acprop", 0.5, 0.9, eps=0.1, eps_root=1e-3)),
-    Case(contrib("acprop", 0.02, weight_decay=0.1, mask=matrices)),
+    Case(contrib("scale_by_acprop", 0.5, 0.9, eps=0.1, eps_root=1e-3), exempt=CORRECTED),
+    Case(contrib("acprop", 0.02, weight_decay=0.1, mask=matrices), exempt=CORRECTED),
     Case(contrib("scale_by_ademamix", 0.5, 0.9, 0.95, 0.5, eps_root=1e-3)),
     Case(contrib("ademamix", 0.05, b3=SLOW_DECAY, alpha=RISING, weight_decay=0.1, mask=matrices)),
     Case(contrib("scale_by_simplified_ademamix", 0.5, 0.9, eps=0.1, eps_root=1e-3)),
@@ -38,10 +38,14 @@ CASES = [
         bad=BAD_BETAS,
     ),
     Case(contrib("mechanize", call("sgd", 0.1, momentum=0.5), 0.1, 1e-6, 0.5, 3)),
-    Case(contrib("momo", RISING, 0.5, -0.1, 0.01), feed=with_loss),
-    Case(contrib("momo_adam", 0.3, weight_decay=0.01, adapt_lower_bound=True), feed=with_loss),
+    Case(contrib("momo", RISING, 0.5, -0.1), feed=with_loss),
+    Case(
+        contrib("momo_adam", 0.3, weight_decay=0.01, adapt_lower_bound=True),
+        feed=with_loss,
+        exempt=CORRECTED,
+    ),
     Case(contrib("reduce_on_plateau", 0.5, 2, 0.01, 0.01, 1, 2, 0.3), feed=with_loss),
     Case(contrib("schedule_free", call("sgd", SCHEDULE), 0.1, 0.8, 1.5)),
-    Case(contrib("schedule_free_sgd", 0.25, 4, weight_decay=0.1)),
+    Case(contrib("schedule_free_sgd", 0.25, 4, weight_decay=0.1), exempt=CORRECTED),
     Case(contrib("schedule_free_adamw", 0.1, b2=0.99, weight_decay=0.1)),
 ]

@@ -1,7 +1,7 @@
 import jax
 import jax.numpy as jnp
 
-from support.catalog import SCHEDULE, Case, call, matrices
+from support.catalog import CORRECTED, SCHEDULE, Case, call, matrices
 
 ADAM = {"b1": 0.8, "b2": 0.95, "eps": 1e-3}
 ROOT = {**ADAM, "eps_root": 1e-2}
@@ -30,8 +30,9 @@ CASES = [
     Case(call("adamax", 0.1)),
     Case(call("adamaxw", SCHEDULE, **ADAM, **DECAY)),
     Case(call("scale_by_adamax", b2=1.0)),
-    Case(call("adan", 0.1, **ROOT, b3=0.9, **DECAY)),
-    Case(call("scale_by_adan")),
+    # optax mistakes b2 for 1 - b2.
+    Case(call("adan", 0.1, **ROOT | {"b2": 0.5}, b3=0.9, **DECAY)),
+    Case(call("scale_by_adan", b2=0.5)),
     Case(call("amsgrad", 0.1, **ROOT | SINGLE, bias_correction_mu=False)),
     Case(call("scale_by_amsgrad", bias_correction_nu=False)),
     Case(call("fromage", 0.05, 0.5)),
@@ -49,8 +50,8 @@ CASES = [
     Case(call("scale_by_polyak", max_learning_rate=0.3), feed=with_value, bad={"variant": "sp"}),
     Case(call("radam", 0.1, b1=0.8, b2=0.9, eps=1e-3, eps_root=1e-2, threshold=4.5, nesterov=True)),
     Case(call("scale_by_radam", b2=0.98)),
-    Case(call("rprop", 0.05, 0.4, 1.3, 0.01, 0.1)),
-    Case(call("scale_by_rprop", 0.01), bad={"min_step_size": 60.0}),
+    Case(call("rprop", 0.05, 0.4, 1.3, 0.01, 0.1), exempt=CORRECTED),
+    Case(call("scale_by_rprop", 0.01), bad={"min_step_size": 60.0}, exempt=CORRECTED),
     Case(call("sign_sgd", 0.05)),
     Case(call("signum", SCHEDULE, 0.5, jnp.float32)),
     Case(call("scale_by_sign")),

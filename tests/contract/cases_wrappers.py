@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 import graftax as gx
-from support.catalog import SCHEDULE, Case, call, matrices
+from support.catalog import CORRECTED, SCHEDULE, Case, call, matrices
 
 ADAM, MOMENTUM = call("adam", 0.1), call("sgd", 0.1, momentum=0.9)
 
@@ -99,5 +99,6 @@ CASES = [
         feed=downhill,
         bad={"initial_guess_strategy": "two"},
     ),
-    Case(call("lbfgs", SCHEDULE, 3), feed=with_loss),
+    # The loss moves with the step, so some pairs have negative curvature.
+    Case(call("lbfgs", SCHEDULE, 3), feed=with_loss, exempt=CORRECTED),
 ]

@@ -88,3 +88,13 @@ def by_rank(params):
 
 # One schedule for both libraries: with x64 on, optax still computes its own in float32.
 SCHEDULE = gx.linear_schedule(0.1, 0.01, 10)
+
+# The exemptions of a call for which optax departs from the paper. Its layout is still optax's.
+CORRECTED = dict.fromkeys(
+    [
+        "test_float32_numbers_are_optax_s",
+        "test_float64_numbers_are_optax_s",
+        "test_optax_s_state_trains_on_with_the_same_numbers",
+    ],
+    "tests/optimizers/test_corrections.py pins the right numbers",
+)

@@ -79,8 +79,10 @@ def test_further_options_and_ranks_give_optax_s_numbers(name, options):
 )
 def test_complex_parameters_give_optax_s_numbers(name):
     grads = [jnp.array([1 + 2j, -0.5j]), jnp.array([0.5 - 1j, 2 + 0j])]
+    # optax mistakes Adan's b2 for 1 - b2.
+    options = {"b2": 0.5} if name == "adan" else {}
     ours, theirs = (
-        jax.jit(lambda g, lib=lib: updates_for(getattr(lib, name)(0.1), g))(grads)
+        jax.jit(lambda g, lib=lib: updates_for(getattr(lib, name)(0.1, **options), g))(grads)
         for lib in (gx, optax)
     )
     assert_close(ours, theirs)

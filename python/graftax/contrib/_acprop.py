@@ -34,7 +34,8 @@ def _acprop(
 ) -> tuple[Array, Array, Array]:
     # An entry that `migrate` added has no variance yet, and would step by g / eps.
     variance = jnp.where(first | (nu == 0), 1, b2.since(born).debias(nu))
-    return divide(g, sqrt(variance) + eps), b1(mu, g), b2(nu, abs_sq(g - mu)) + eps_root
+    mu = b1(mu, g)
+    return divide(g, sqrt(variance) + eps), mu, b2(nu, abs_sq(g - mu)) + eps_root
 
 
 @recipe
@@ -50,7 +51,8 @@ def scale_by_acprop(
 ) -> GradientTransformation:
     """Return `g / (sqrt(s) + eps)`, for a bias-corrected average `s` of earlier `|g - m|^2`.
 
-    `m` is a moving average of `g`. An entry without an earlier gradient has `s = 1`.
+    `m` is a moving average of the gradients up to and including that `g`. An entry without an
+    earlier gradient has `s = 1`.
 
     Args:
         b1: The decay of `m`.
@@ -69,7 +71,7 @@ def scale_by_acprop(
         >>> tx, g = gx.contrib.scale_by_acprop(), jnp.array([4.0])
         >>> _, state = tx.update(g, tx.init(g))
         >>> round(tx.update(2 * g, state)[0].item(), 3)
-        2.0
+        2.222
     """
     tx = from_kernel(
         _acprop,

@@ -145,7 +145,7 @@ def _momo(
         if adapt:
             bound = jnp.maximum((barf - gamma + averaged - rate * slope / 2) / mass, lower_bound)
 
-        updates, m, v = _step(*trees, **shared, rate=rate, shrink=decay / (1 + decay))
+        updates, m, v = _step(*trees, **shared, rate=rate / (1 + decay), shrink=decay / (1 + decay))
         fields.update(exp_avg=m, exp_avg_sq=v, barf=barf, gamma=gamma, lb=bound, count=count)
         return updates, cls(*map(fields.get, cls._fields))
 
@@ -172,7 +172,7 @@ def momo(
         learning_rate: The largest rate, or a schedule of it.
         beta: The decay of the averages.
         lower_bound: A value that the loss cannot fall below.
-        weight_decay: Shrinks the parameters by `1 + learning_rate * weight_decay` at each step.
+        weight_decay: Divides the parameters by `1 + learning_rate * weight_decay` after each step.
         adapt_lower_bound: Estimate a tighter bound while training, never below `lower_bound`.
         state_dtype: The dtype of `m`. By default, the parameter's.
         scalar_dtype: The dtype of the state's scalars. By default, the narrowest parameter's.
@@ -220,7 +220,7 @@ def momo_adam(
         b2: The decay of the average of `|g|^2`.
         eps: Added to the root of that average.
         lower_bound: A value that the loss cannot fall below.
-        weight_decay: Shrinks the parameters by `1 + learning_rate * weight_decay` at each step.
+        weight_decay: Divides the parameters by `1 + learning_rate * weight_decay` after each step.
         adapt_lower_bound: Estimate a tighter bound while training, never below `lower_bound`.
         state_dtype: The dtype of both moments. By default, the parameter's.
         scalar_dtype: The dtype of the state's scalars. By default, the narrowest parameter's.

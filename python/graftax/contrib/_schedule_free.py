@@ -157,8 +157,11 @@ def schedule_free(
     def update(
         updates: Updates, state: ScheduleFreeState, params: Params, **extra_args: Any
     ) -> tuple[Updates, ScheduleFreeState]:
-        max_lr = jnp.maximum(widen(state.max_lr), value_at(learning_rate, state.step_count))
-        weight = max_lr**weight_lr_power
+        # The base optimizer reads its schedule from step 0.
+        max_lr = jnp.maximum(widen(state.max_lr), value_at(learning_rate, state.step_count - 1))
+        # A warm-up starts at the rate 0, where a power or its slope can be infinite.
+        idle = max_lr == 0
+        weight = jnp.where(idle, weight_lr_power == 0, (max_lr + idle) ** weight_lr_power)
         total = state.weight_sum + weight
         # `x` can only be recovered with the very `b1` that mixed it in, so use the stored value.
         mix = jnp.asarray(b1, jnp.result_type(state.b1))

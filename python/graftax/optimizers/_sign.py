@@ -78,8 +78,7 @@ def rprop(
 
     Examples:
         >>> tx, g = gx.rprop(0.25), jnp.array([7.0])
-        >>> _, state = tx.update(g, tx.init(g))
-        >>> tx.update(g, state)[0]
+        >>> tx.update(g, tx.init(g))[0]
         Array([-0.25], dtype=float32)
     """
     steps = scale_by_rprop(learning_rate, eta_minus, eta_plus, min_step_size, max_step_size)

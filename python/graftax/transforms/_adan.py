@@ -50,8 +50,8 @@ def _adan(
 ) -> tuple[Array, ...]:
     b1, b2, b3 = b1.since(born), b2.since(born), b3.since(born)
     change = jnp.where(by_age(lambda age: age > 1, t, born, g), g - last, 0)
-    m, v, n = b1(m, g), b2(v, change), b3(n, abs_sq(g + b2.rest * change))
-    direction = b1.debias(m) + b2.rest * b2.debias(v)
+    m, v, n = b1(m, g), b2(v, change), b3(n, abs_sq(g + b2.decay * change))
+    direction = b1.debias(m) + b2.decay * b2.debias(v)
     return divide(direction, sqrt(b3.debias(n) + eps_root) + eps), m, v, n, g
 
 
@@ -66,12 +66,13 @@ def scale_by_adan(
     accumulator_dtype: Dtype = None,
     track_age: bool = False,
 ) -> GradientTransformation:
-    """Return `(m + (1 - b2) * v) / (sqrt(n + eps_root) + eps)`, for three bias-corrected averages.
+    """Return `(m + b2 * v) / (sqrt(n + eps_root) + eps)`, for three bias-corrected averages.
 
     Args:
         b1: The decay of `m`, the average of `g`.
         b2: The decay of `v`, the average of `d`, which is `g` less the gradient before it.
-        b3: The decay of `n`, the average of `|g + (1 - b2) * d|^2`.
+        b3: The decay of `n`, the average of `|g + b2 * d|^2`. The paper writes each of the three
+            decays as its distance from 1.
         eps: Added to the root.
         eps_root: Added under the root.
         accumulator_dtype: The dtype of the averages. By default, the parameter's.

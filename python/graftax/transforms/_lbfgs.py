@@ -51,7 +51,7 @@ class ScaleByLBFGSState(NamedTuple):
         updates: The gradients at the last update.
         diff_params_memory: The changes `s` of the parameters.
         diff_updates_memory: The changes `y` of the gradients.
-        weights_memory: `1 / (s . y)` for each pair, and 0 for one that is empty.
+        weights_memory: `1 / (s . y)` for each pair, and 0 for one that is empty or skipped.
     """
 
     count: Counter
@@ -133,6 +133,18 @@ def _two_loops(g: Updates, state: ScaleByLBFGSState, places: Array, scale: Array
     return lax.scan(restore, multiply(q, factor=scale), (places, alphas))[0]
 
 
+def _scale_of(s: PyTree, y: PyTree) -> Array:
+    squares = _dot.sum(y, y)
+    return jnp.where(squares > 0, divide(_dot.sum(y, s), squares), 1)
+
+
+def _earlier_scale(g: Updates, state: ScaleByLBFGSState, places: Array) -> Array:
+    """The scale of the newest pair that was not skipped, or 1."""
+    counts = state.weights_memory[places] > 0
+    s, y = _pair(state, g, places[-1 - jnp.argmax(counts[::-1])])
+    return jnp.where(counts.any(), _scale_of(s, y), 1)
+
+
 @functools.partial(jax.jit, static_argnames="rescale")
 def _step(
     g: Updates, state: ScaleByLBFGSState, params: Params, *, rescale: bool
@@ -143,13 +155,17 @@ def _step(
     s, y = (_where_trained(g, x) for x in _changes(g, params, state.params, state.updates))
     slots = _remember(g, params, *state[1:5], place=places[-1], first=first)
     state = ScaleByLBFGSState._make([safe_increment(state.count), *slots, state.weights_memory])
-    curvature, squares = (jnp.where(first, 0, _dot.sum(y, other)) for other in (s, y))
+    curvature = jnp.where(first, 0, _dot.sum(y, s))
     weight = divide(jnp.ones_like(curvature), curvature).astype(state.weights_memory.dtype)
-    state = state._replace(weights_memory=state.weights_memory.at[places[-1]].set(weight))
+    # A pair of negative curvature would turn the step uphill. A state from optax may hold some.
+    weights = state.weights_memory.at[places[-1]].set(weight)
+    state = state._replace(weights_memory=jnp.where(weights < 0, 0, weights))
     scale = jnp.ones_like(curvature)
     if rescale:
         cautious = shrink_factor(lax.stop_gradient(global_norm(g)), 1.0).astype(scale.dtype)
-        scale = jnp.where(first, cautious, jnp.where(squares > 0, divide(curvature, squares), 1))
+        newest = _scale_of(s, y)
+        scale = lax.cond(curvature > 0, lambda: newest, lambda: _earlier_scale(g, state, places))
+        scale = jnp.where(first, cautious, scale)
     g = jax.tree.map(lambda x, own: x if is_inert(x) else x.astype(common_dtype([x, own])), g, s)
     wide = jax.tree.map(lambda x: x if is_inert(x) else widen(x), g)
     return jax.tree.map(cast_like, _two_loops(wide, state, places, scale), g), state
@@ -162,11 +178,12 @@ def scale_by_lbfgs(
     """Multiply gradients by an estimate of the inverse Hessian, from the last few steps.
 
     Starting from `H = c * I`, each remembered change `s` of the parameters and `y` of the
-    gradients gives `H = V' H V + r s s'`, where `r = 1 / (s . y)` and `V = I - r y s'`.
+    gradients gives `H = V' H V + r s s'`, where `r = 1 / (s . y)` and `V = I - r y s'`. A change
+    with `s . y <= 0` is skipped, so that `H` stays positive definite and `-H g` points downhill.
 
     Args:
         memory_size: How many changes to remember. Each takes two copies of the parameters.
-        scale_init_precond: Take `c = (s . y) / (y . y)` from the newest change, and
+        scale_init_precond: Take `c = (s . y) / (y . y)` from the newest change that counts, and
             `min(1, 1 / |g|)` at the first step. Otherwise `c = 1`.
 
     Reference:

@@ -95,7 +95,7 @@ def scale_by_lion(
 
 @declare(["learning_rate"], step_sizes=Slot(signed=False), prev_updates=Slot())
 class ScaleByRpropState(NamedTuple):
-    """Each element's step size, and the signed step that the last gradient chose."""
+    """Each element's step size, and the signed step that it took last."""
 
     step_sizes: Updates
     prev_updates: Updates
@@ -118,10 +118,8 @@ def _rprop(
     agreement = jnp.sign(g) * prev_updates
     adapted = jnp.clip(step_sizes * jnp.where(agreement > 0, grow, shrink), least, most)
     step_sizes = jnp.where(agreement == 0, step_sizes, adapted)
-    taken, chosen = (
-        jnp.where(agreement < 0, 0, x) for x in (prev_updates, step_sizes * jnp.sign(g))
-    )
-    return taken, step_sizes, chosen
+    step = jnp.where(agreement < 0, 0, step_sizes * jnp.sign(g))
+    return step, step_sizes, step
 
 
 @recipe
@@ -134,8 +132,8 @@ def scale_by_rprop(
 ) -> GradientTransformation:
     """Give each element a step size, which grows for as long as its gradient keeps its sign.
 
-    A step is taken one update after it is chosen, and only if the sign has not flipped by then.
-    So the first update is zero.
+    The result is that size with the gradient's sign. Where the sign has just flipped, the size
+    shrinks and the result is zero. This is the paper's iRprop-, and PyTorch's `Rprop`.
 
     Args:
         learning_rate: The first step size.
