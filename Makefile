@@ -7,13 +7,14 @@ NATIVE := python/graftax/_native.abi3.so
 # Folders are listed too, so that deleting a file counts as a change.
 RUST := Cargo.toml $(wildcard Cargo.lock) $(shell find rust -name target -prune -o -print)
 
-.PHONY: help demo test bench lint docs
+.PHONY: help demo test test-frameworks bench lint docs
 # Two runs of pip must not write to one environment at once.
 .NOTPARALLEL:
 
 help:
 	@echo "make demo    train a network, grow it and train on"
 	@echo "make test    run the Rust and Python tests (ARGS= goes to pytest)"
+	@echo "make test-frameworks  run the tests against other frameworks, in $(VENV)-frameworks"
 	@echo "make bench   measure against optax (ARGS= names benchmarks)"
 	@echo "make lint    run ruff, mypy, rustfmt and clippy"
 	@echo "make docs    build the manual in site/"
@@ -26,6 +27,13 @@ demo: $(VENV)/.group-demo $(VENV)/.built
 test: $(VENV)/.group-test $(VENV)/.built
 	PYO3_PYTHON="$(abspath $(BIN))/python" cargo test --workspace --quiet
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 -ra $(ARGS)
+
+test-frameworks:
+	$(MAKE) VENV=$(VENV)-frameworks .test-frameworks
+
+.PHONY: .test-frameworks
+.test-frameworks: $(VENV)/.group-frameworks $(VENV)/.built
+	$(BIN)/python -m pytest -ra tests/frameworks $(ARGS)
 
 bench: $(VENV)/.group-bench $(VENV)/.built
 	$(BIN)/python benches/run.py $(ARGS)

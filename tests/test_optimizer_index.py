@@ -8,6 +8,7 @@ import jax
 
 import graftax as gx
 from support.catalog import lookup
+from support.oracle import documented_oracles
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs/optimizers.md"
 REQUIRED = {
@@ -41,3 +42,4 @@ def test_the_index_is_complete_and_its_sizes_are_true():
     assert (
         dict(re.findall(r"^\| `([\w.]+)` \| ([\d.]+) \|", PAGE.read_text(), re.MULTILINE)) == want
     )
+    assert want.keys() - documented_oracles().keys() == set(), "give each of these an oracle"
