@@ -12,6 +12,7 @@ import pytest
 
 import graftax as gx
 from graftax._core.factory.arguments import Rule, rule_of
+from graftax._core.factory.recipe import same_recipe
 from graftax._core.state.components import components
 from graftax._core.state.fill import quietly
 from graftax._core.state.slots import declaration
@@ -100,7 +101,8 @@ def test_every_state_class_is_declared(case):
 @each_case
 def test_equal_arguments_give_one_trace(case):
     first, second = case.subject().tx, case.subject().tx
-    assert (first, hash(first)) == (second, hash(second))
+    assert same_recipe(first, second)
+    assert len({first, second}) == (2 if case.call.has_foreign_function() else 1)
     assert repr(first).startswith(lookup(gx, case.call.name).__name__ + "(")
 
 

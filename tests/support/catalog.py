@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import inspect
 import pathlib
 from collections.abc import Callable
 
@@ -19,6 +20,14 @@ class Call:
     name: str
     args: tuple
     kwargs: dict
+
+    def has_foreign_function(self):
+        return any(
+            x.has_foreign_function()
+            if isinstance(x, Call)
+            else inspect.isfunction(x) and not x.__module__.startswith("graftax")
+            for x in jax.tree.leaves((self.args, self.kwargs))
+        )
 
 
 def call(name, *args, **kwargs):

@@ -9,7 +9,7 @@ import numpy as np
 
 from graftax._core.errors import first_few
 from graftax._core.types import MaskedNode, PyTree
-from graftax._native import leaves_with_keys
+from graftax._native import Structure, leaves_with_keys
 
 _FIX = (
     "If the model has changed, carry the state over with "
@@ -105,6 +105,11 @@ def refuse_broadcast(link: str, name: str, before: PyTree, after: PyTree) -> Non
             stretched = all(m in (1, n) for m, n in zip(had, has, strict=True))
             if stretched and old.structure == new.structure:
                 raise old.mismatch(i, f"the result of {link}", b)
+
+
+def refuse_oversized(tree: PyTree) -> None:
+    """Raise if a tree is past lookup's limits. One that shares subtrees can be small in memory."""
+    Structure(tree, only=())
 
 
 def structure_of(tree: PyTree) -> Any:

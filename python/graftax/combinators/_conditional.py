@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from graftax._core.align import Columns, shape_of
-from graftax._core.factory.link import member
+from graftax._core.factory.link import Expecting, member
 from graftax._core.factory.recipe import recipe
 from graftax._core.kernel.control import as_flag, choose, step_if
 from graftax._core.numerics import common_dtype, is_inert, safe_increment
@@ -66,8 +66,7 @@ def _conditional(
         state = cls(step=safe_increment(state.step), inner_state=inner_state)
         return finish(flag, result, unused), state
 
-    update.__annotations__["state"] = cls
-    return GradientTransformation(init, update)
+    return GradientTransformation(init, Expecting(cls, update))
 
 
 @recipe

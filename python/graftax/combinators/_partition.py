@@ -1,5 +1,6 @@
 """Transformations for some of the parameters."""
 
+import collections
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -93,7 +94,7 @@ def partition(
 
     def init(params: Params) -> PartitionState:
         marked, flags = split(params)
-        return PartitionState({name: marked.init(tx, flags[name]) for name, tx in members.items()})
+        return _by_label({name: marked.init(tx, flags[name]) for name, tx in members.items()})
 
     def update(
         updates: Updates, state: PartitionState, params: Params = None, **extra_args: Any
@@ -105,9 +106,19 @@ def partition(
             marked.pieces, new_states[name] = marked.update(
                 tx, flags[name], old, params, extra_args, mask_extra_args=mask_compatible_extra_args
             )
-        return marked.tree(marked.pieces), PartitionState(new_states)
+        return marked.tree(marked.pieces), _by_label(new_states)
 
     return GradientTransformation(init, update)
+
+
+def _by_label(states: dict[Any, MaskedState]) -> PartitionState:
+    try:
+        sorted(states)
+    except TypeError:
+        # JAX sorts a dict's keys, which an Enum's members do not allow.
+        ordered = sorted(states, key=str)
+        return PartitionState(collections.OrderedDict((label, states[label]) for label in ordered))
+    return PartitionState(states)
 
 
 def _plain(label: Any) -> Any:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.factory.recipe import _Schedule, recipe
+from graftax._core.factory.functions import ScheduleFunction
+from graftax._core.factory.recipe import recipe
 from graftax._core.types import Schedule
 from graftax.schedules._arguments import STEPS
 from graftax.schedules._formula import Constant, Formula, canonical, formula
@@ -43,7 +44,7 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[ArrayLike
 
 def in_sequence(schedules: list[Schedule], boundaries: list[Any]) -> Schedule:
     """Join checked schedules, into a single formula where they allow it."""
-    parts = [s.function if isinstance(s, _Schedule) else s for s in schedules]
+    parts = [s.function if isinstance(s, ScheduleFunction) else s for s in schedules]
     if len(parts) == 1:
         return parts[0]
     starts = [position(boundary) for boundary in boundaries]

@@ -11,6 +11,7 @@ import numpy as np
 
 from graftax._core.align import leaf_paths, structure_of
 from graftax._core.errors import first_few
+from graftax._core.factory.recipe import same_recipe
 from graftax._core.kernel.apply import apply_updates
 from graftax._core.numerics import is_inexact
 from graftax._core.state.fill import quietly
@@ -160,10 +161,11 @@ def _require_refusal(what: str, update: Callable[..., Any], state: PyTree, shape
 
 
 def is_a_value(subject: Subject) -> None:
-    """The transformation can be pickled, and the copy is equal and has the same hash and repr."""
+    """The transformation can be pickled, to the same recipe and repr, and hashes as it compares."""
     copy = pickle.loads(pickle.dumps(subject.tx))
-    _require(copy == subject.tx, "an unpickled copy is not equal to the original")
-    _require(hash(copy) == hash(subject.tx), "an unpickled copy has another hash")
+    _require(same_recipe(copy, subject.tx), "an unpickled copy is not made as the original was")
+    same_hash = hash(copy) == hash(subject.tx)
+    _require(same_hash or copy != subject.tx, "an unpickled copy is equal, but has another hash")
     _require(repr(copy) == repr(subject.tx) and " at 0x" not in repr(copy), "its repr is opaque")
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from graftax._core.factory.arguments import Decay, Dtype, NonNegative
+from graftax._core.factory.link import Expecting
 from graftax._core.factory.recipe import recipe
 from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt
@@ -102,5 +103,4 @@ def scale_by_adan(
         updates, *new = _adan(updates, *slots, t=t, eps=eps, eps_root=eps_root, **emas)
         return updates, cls(*new, t, *state[5:])
 
-    update.__annotations__["state"] = cls
-    return GradientTransformation(init, update)
+    return GradientTransformation(init, Expecting(cls, update))

@@ -5,7 +5,9 @@
 """
 
 import dataclasses
+import inspect
 import numbers
+import types
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
@@ -38,6 +40,11 @@ class Rule:
     optional: bool = False
     schedulable: bool = False
 
+    @property
+    def is_real(self) -> bool:
+        """Whether the value only enters floating arithmetic, so that 1 means 1.0."""
+        return self.injectable and not self.whole
+
     def check(self, factory: str, name: str, value: Any) -> None:
         """Raise if `value` cannot work. A traced value cannot be judged, so it passes."""
         if (value is None and self.optional) or (self.schedulable and callable(value)):
@@ -66,7 +73,7 @@ class Rule:
 class DtypeRule:
     """An argument that names the dtype of a slot, or None for the parameter's own."""
 
-    injectable = False
+    injectable = is_real = False
 
     def check(self, factory: str, name: str, value: Any) -> None:
         """Raise unless `value` is a dtype that can hold fractions."""
@@ -76,6 +83,20 @@ class DtypeRule:
             usable = False
         if not usable:
             raise ValueError(f"{factory}: {name} must be a floating dtype, but got {value!r}.")
+
+
+def annotation_of(function: Callable[..., Any], name: str) -> Any:
+    """A parameter's annotation, evaluated if it is text. None if it has none at run time."""
+    annotation = getattr(function, "__annotations__", {}).get(name)
+    if not isinstance(annotation, str):
+        return annotation
+    # One at a time, as `get_type_hints` gives up on all if one was imported for type checkers only.
+    alone = types.SimpleNamespace(__annotations__={name: annotation})
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    try:
+        return typing.get_type_hints(alone, scope, include_extras=True)[name]
+    except NameError:
+        return None
 
 
 def rule_of(annotation: Any) -> Rule | DtypeRule | None:

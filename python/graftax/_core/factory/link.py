@@ -1,5 +1,6 @@
 """One calling convention for every `update`, ours or foreign, inside a combinator."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import jax
 
 from graftax._core.align import refuse_broadcast
 from graftax._core.errors import MissingArgumentError
+from graftax._core.factory.arguments import annotation_of
 from graftax._core.numerics import cast_like
 from graftax._core.state.slots import Global, declaration
 from graftax._core.types import Link, OptState, Params, Updates
@@ -42,15 +44,29 @@ def member(tx: Any, where: str) -> Member:
     return Member(init, getattr(update, "link", None) or _adapt(name, update, foreign=True))
 
 
+@dataclasses.dataclass(frozen=True)
+class Expecting:
+    """An `update` and its state's class, where that is chosen too late for an annotation."""
+
+    state: type
+    update: Callable[..., tuple[Updates, OptState]]
+
+    def __call__(self, *args: Any, **extra_args: Any) -> tuple[Updates, OptState]:
+        return self.update(*args, **extra_args)
+
+
 def own_link(name: str, update: Callable[..., Any]) -> Link:
     """Adapt the `update` of the factory `name`, as its signature asks.
 
     `params` without a default is required, and so is a keyword-only argument without one. If
-    `state` is annotated with a declared class, other states are refused, and the `Global` fields
-    keep their dtypes.
+    `state` is annotated with a declared class, or the update is `Expecting` one, other states are
+    refused, and the `Global` fields keep their dtypes.
     """
+    if isinstance(update, Expecting):
+        expected, update = update.state, update.update
+    else:
+        expected = annotation_of(update, "state")
     inner: Link = getattr(update, "link", None) or _adapt(name, update, foreign=False)
-    expected: Any = getattr(update, "__annotations__", {}).get("state")
     declared = declaration(expected) if isinstance(expected, type) else None
     fields = declared.fields if declared else {}
     globals_ = [field for field, kind in fields.items() if isinstance(kind, Global)]

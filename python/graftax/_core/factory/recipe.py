@@ -1,8 +1,4 @@
-"""The decorator on every factory: it checks the arguments and remembers them.
-
-The functions that a factory returns compare, hash, print and pickle as the call that made them.
-A transformation is a tuple of two such functions, so it inherits all four.
-"""
+"""The decorator on every factory: it checks the arguments, copies them and remembers them."""
 
 import dataclasses
 import functools
@@ -10,21 +6,19 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ParamSpec, TypeVar, cast
 
-from jax.typing import ArrayLike
+import jax
 
-from graftax._core.factory.arguments import DtypeRule, Rule, rule_of
-from graftax._core.factory.boundary import guarded_update
-from graftax._core.factory.link import own_link
-from graftax._core.state.variables import without_misfit_variables
-from graftax._core.types import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    Link,
-    OptState,
-    Params,
-    Updates,
+from graftax._core.factory.arguments import DtypeRule, Rule, annotation_of, rule_of
+from graftax._core.factory.functions import (
+    InitFunction,
+    ScheduleFunction,
+    Traced,
+    UpdateFunction,
+    traced,
 )
-from graftax._core.values import brief, fingerprint, snapshot
+from graftax._core.factory.link import own_link
+from graftax._core.types import GradientTransformation, GradientTransformationExtraArgs, Schedule
+from graftax._core.values import brief, fingerprint, frozen_key, is_ours, snapshot
 
 _P = ParamSpec("_P")
 _Made = TypeVar("_Made")
@@ -35,13 +29,18 @@ _RULES: dict[Callable[..., Any], Mapping[str, Rule | DtypeRule]] = {}
 class Recipe:
     """A call of a factory, with its defaults filled in.
 
+    `jit` shares a compilation between equal optimizers. So two calls are equal only if nothing
+    that they were given can change. Any other is equal to itself alone.
+
     Attributes:
         built_as: The call of another factory whose result this one returned, such as a `chain`.
+        result: What the factory returned, if it is not ours: it may read more than its arguments.
     """
 
     factory: Callable[..., Any]
     call: inspect.BoundArguments
     built_as: "Recipe | None" = None
+    result: Any = None
 
     @property
     def arguments(self) -> Mapping[str, Any]:
@@ -49,15 +48,24 @@ class Recipe:
         return self.call.arguments
 
     @functools.cached_property
-    def _key(self) -> Hashable:
+    def fingerprint(self) -> Hashable:
+        """Equal for calls that are spelled alike."""
         return self.factory, fingerprint(list(self.arguments.values()))
 
     @functools.cached_property
+    def key(self) -> Hashable | None:
+        """Equal for calls that always act alike. None if this one holds what can change."""
+        key = frozen_key((*self.arguments.values(), self.result))
+        return key and (self.factory, key)
+
+    @functools.cached_property
     def _hash(self) -> int:
-        return hash(self._key)
+        return id(self) if self.key is None else hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Recipe) and self._key == other._key)
+        if self is other or not isinstance(other, Recipe):
+            return self is other
+        return self.key is not None and self.key == other.key
 
     def __hash__(self) -> int:
         return self._hash
@@ -87,66 +95,9 @@ def show_arguments(call: inspect.BoundArguments) -> str:
     return ", ".join(shown)
 
 
-class _Function:
-    """A function that a recipe made."""
-
-    role = ""
-
-    def __init__(self, made_by: Recipe, function: Callable[..., Any]) -> None:
-        self.recipe = made_by
-        self.function = function
-        self.__name__ = f"{made_by.factory.__name__}_{self.role or 'fn'}"
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and self.recipe == other.recipe
-
-    def __hash__(self) -> int:
-        return hash((self.role, self.recipe))
-
-    def __repr__(self) -> str:
-        return f"{self.recipe!r}.{self.role}" if self.role else repr(self.recipe)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _pick, (self.recipe, self.role)
-
-    def __copy__(self) -> "_Function":
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Function":
-        return self
-
-
 def _pick(made: Any, role: str) -> Any:
+    """Pickles of earlier releases call this."""
     return getattr(made, role) if role else made
-
-
-class _Init(_Function):
-    role = "init"
-
-    def __call__(self, params: Params) -> OptState:
-        return without_misfit_variables(self.function(params), params)
-
-
-class _Update(_Function):
-    role = "update"
-
-    @property
-    def link(self) -> Link:
-        """The update without the checks that a chain needs only once, at its ends."""
-        return self.function
-
-    def __call__(
-        self, updates: Updates, state: OptState, params: Params = None, **extra_args: Any
-    ) -> tuple[Updates, OptState]:
-        returns_updates = getattr(self.recipe.factory, "returns_updates", True)
-        return guarded_update(
-            self.function, updates, state, params, extra_args, returns_updates=returns_updates
-        )
-
-
-class _Schedule(_Function):
-    def __call__(self, count: ArrayLike) -> Any:
-        return self.function(count)
 
 
 def recipe(factory: Callable[_P, _Made]) -> Callable[_P, _Made]:
@@ -156,25 +107,38 @@ def recipe(factory: Callable[_P, _Made]) -> Callable[_P, _Made]:
     is read through its own signature (see `link.own_link`).
     """
     signature = inspect.signature(factory)
-    rules = {n: rule for n, p in signature.parameters.items() if (rule := rule_of(p.annotation))}
+    rules = {n: rule for n in signature.parameters if (rule := rule_of(annotation_of(factory, n)))}
     name = factory.__name__
+    # Kernels compile anew for each int, which they take for a size. A schedule may return its own.
+    is_schedule = annotation_of(factory, "return") == Schedule
+    reals = [] if is_schedule else [n for n, rule in rules.items() if rule.is_real]
 
     @functools.wraps(factory)
     def make(*args: _P.args, **kwargs: _P.kwargs) -> Any:
+        held: list[Any] = []
+        args, kwargs = snapshot((args, kwargs), held.append)
         try:
-            call = signature.bind(*snapshot(args), **snapshot(kwargs))
+            call = signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{name}(): {error}") from None
         call.apply_defaults()
         for argument, rule in rules.items():
             rule.check(name, argument, call.arguments[argument])
-        made: Any = factory(*call.args, **call.kwargs)
-        made_by = Recipe(make, call, recipe_of(made))
+        floats = {n: float(call.arguments[n]) for n in reals if type(call.arguments[n]) is int}
+        passed = inspect.BoundArguments(signature, call.arguments | floats)
+        made: Any = factory(*passed.args, **passed.kwargs)
+        made_by = Recipe(make, call, recipe_of(made), None if is_ours(make) else made)
+        is_traced = any(isinstance(x, jax.core.Tracer | Traced) for x in held)
+
+        def function(cls: Any, body: Any) -> Any:
+            return (traced(cls) if is_traced else cls)(made_by, body)
+
         if isinstance(made, GradientTransformation):
             return GradientTransformationExtraArgs(
-                _Init(made_by, made.init), _Update(made_by, own_link(name, made.update))
+                function(InitFunction, made.init),
+                function(UpdateFunction, own_link(name, made.update)),
             )
-        return _Schedule(made_by, made)
+        return function(ScheduleFunction, made)
 
     _RULES[make] = rules
     return make
@@ -198,12 +162,15 @@ def recipe_for(public: Callable[..., Any]) -> Callable[[Callable[_P, _Made]], Ca
 def recipe_of(tx: Any) -> Recipe | None:
     """The call that made a transformation's `update`, or None if it is foreign."""
     update = getattr(tx, "update", None)
-    return update.recipe if isinstance(update, _Update) else None
+    return update.recipe if isinstance(update, UpdateFunction) else None
 
 
 def same_recipe(a: Any, b: Any) -> bool:
-    """Whether two transformations, ours or foreign, were made by the same calls."""
-    return bool(a == b)
+    """Whether two transformations, ours or foreign, were made by the same calls.
+
+    This asks less than `==` does: a function among the arguments need only be the same object.
+    """
+    return a is b or fingerprint(a) == fingerprint(b)
 
 
 def injectable_rules(factory: Callable[..., Any]) -> dict[str, Rule] | None:

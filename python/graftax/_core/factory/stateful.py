@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from graftax._core.factory.link import Expecting
 from graftax._core.kernel.leafwise import Kernel
 from graftax._core.numerics import safe_increment
 from graftax._core.state.age import births
@@ -53,8 +54,7 @@ def from_kernel(
         return step(updates, state, None)
 
     update: Any = step if "p" in kernel.inputs else step_without_params
-    update.__annotations__["state"] = cls
-    return GradientTransformation(init, update)
+    return GradientTransformation(init, Expecting(cls, update))
 
 
 def from_update(
@@ -83,5 +83,4 @@ def from_update(
         with jax.numpy_dtype_promotion("standard"):
             return update(*args, **extra_args)
 
-    step.__annotations__ = {"state": cls}
-    return GradientTransformation(init, step)
+    return GradientTransformation(init, Expecting(cls, step))
