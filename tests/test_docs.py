@@ -1,5 +1,6 @@
 """Run every example in the README, the manual and the docstrings."""
 
+import ast
 import doctest
 import importlib
 import pathlib
@@ -31,9 +32,14 @@ def test_a_page_s_examples_run_from_top_to_bottom(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", MODULES)
 def test_a_module_s_docstring_examples_give_what_they_show(name):
-    result = doctest.testmod(
-        importlib.import_module(name),
-        extraglobs={"gx": gx, "jax": jax, "jnp": jnp},
-        optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS,
-    )
-    assert result.failed == 0
+    module = importlib.import_module(name)
+    runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
+    source = pathlib.Path(module.__file__).read_text() if module.__file__.endswith(".py") else ""
+    # From the source: doctest's own finder goes by `__module__`, which names the public namespace.
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str):
+            scope = {**vars(module), "gx": gx, "jax": jax, "jnp": jnp}
+            where = name, module.__file__, node.lineno - 1
+            runner.run(doctest.DocTestParser().get_doctest(node.value.value, scope, *where))
+    assert runner.failures == 0
+    assert runner.tries == len(re.findall(r"^ *>>> ", source, re.MULTILINE))

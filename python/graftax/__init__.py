@@ -2,6 +2,7 @@
 
 from graftax import (
     _moved,
+    _names,
     assignment,
     contrib,
     interop,
@@ -10,6 +11,7 @@ from graftax import (
     opt_list,
     perturbations,
     projections,
+    saved,
     schedules,
     slots,
     surgery,
@@ -408,6 +410,7 @@ __all__ = [
     "safe_norm",
     "safe_root_mean_squares",
     "safe_softmax_cross_entropy",
+    "saved",
     "scale",
     "scale_by_adadelta",
     "scale_by_adam",
@@ -484,3 +487,4 @@ __all__ = [
 ]
 
 _moved.register()
+_names.publish(__name__)

@@ -40,6 +40,10 @@ class Rule:
     optional: bool = False
     schedulable: bool = False
 
+    def __repr__(self) -> str:
+        # `help` prints it in every signature.
+        return f"<{self.expects}>"
+
     @property
     def is_real(self) -> bool:
         """Whether the value only enters floating arithmetic, so that 1 means 1.0."""
