@@ -12,7 +12,12 @@ from jax import Array
 from graftax._core.align import leaf_paths
 from graftax._core.factory.boundary import fast_weights
 from graftax._core.kernel.control import is_traced
-from graftax._core.kernel.views import (
+from graftax._core.numerics import is_inexact
+from graftax._core.state.components import components
+from graftax._core.state.slots import Global, Inner, Slot, declare
+from graftax._core.types import OptState, Params, PyTree
+from graftax._native import owners
+from graftax._storage.views import (
     also_alone,
     cut_out,
     is_stackable,
@@ -21,11 +26,6 @@ from graftax._core.kernel.views import (
     stacked,
     views_of,
 )
-from graftax._core.numerics import is_inexact
-from graftax._core.state.components import components
-from graftax._core.state.slots import Global, Inner, Slot, declare
-from graftax._core.types import OptState, Params, PyTree
-from graftax._native import owners
 
 # In elements. Above this, copying a leaf into a stack costs more than the calls that it saves.
 LARGEST_PACKED = 4096

@@ -1,6 +1,6 @@
 """Carry over the part of each update that a 16-bit parameter is too coarse to take."""
 
-import contextlib
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,15 +9,17 @@ from jax import Array
 
 from graftax._core.align import Columns
 from graftax._core.factory.boundary import fast_weights, guarded_update
-from graftax._core.factory.link import Member, member
+from graftax._core.factory.link import member
+from graftax._core.factory.probe import probe
 from graftax._core.factory.recipe import recipe
-from graftax._core.factory.stateless import noting_zeros
+from graftax._core.factory.stateless import FROZEN
+from graftax._core.jaxprs import labelled
 from graftax._core.kernel.control import like_state
 from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import is_inert, is_narrow, widen_narrow
 from graftax._core.state.fill import full
 from graftax._core.state.slots import Inner, Slot, declare
-from graftax._core.types import GradientTransformation, MaskedNode, OptState, Params, Updates
+from graftax._core.types import GradientTransformation, Link, MaskedNode, OptState, Params, Updates
 from graftax._storage.rounding import nearest
 
 
@@ -66,14 +68,20 @@ def compensated(tx: GradientTransformation) -> GradientTransformation:
         0.9
     """
     inner = member(tx, "compensated: tx")
+    # The leaves that a trace has shown to be frozen, so that eager steps need no other.
+    frozen: dict[Any, set[int]] = {}
 
     def init(params: Params) -> CompensatedState:
         if fast_weights(params) is not params:
             raise ValueError("compensated cannot follow lookahead's pair of parameters.")
         inner_state, given = inner.init(params), Columns("params", params)
         needed = list(map(is_narrow, given.leaves))
-        for i in _frozen(inner, inner_state, params) if any(needed) else ():
-            needed[i] = False
+        if any(needed):
+            extra_args = {"value": jnp.ones(()), "grad": params}
+            # An update that needs other arguments cannot be tried. Then every leaf gets a residual.
+            step = functools.partial(guarded_update, inner.update)
+            for i in probe(_frozen, step, params, inner_state, params, extra_args) or ():
+                needed[i] = False
         residual = [
             full(p, 0, jnp.bfloat16) if need else None if p is None else MaskedNode()
             for p, need in zip(given.leaves, needed, strict=True)
@@ -84,18 +92,25 @@ def compensated(tx: GradientTransformation) -> GradientTransformation:
         updates: Updates, state: CompensatedState, params: Params, **extra_args: Any
     ) -> tuple[Updates, CompensatedState]:
         # In float32 from the start, or the links would round off a small weight decay themselves.
-        with noting_zeros() as zeros:
-            updates, new = inner.update(
-                widen_narrow(updates), state.inner_state, params, extra_args
-            )
+        args = widen_narrow(updates), state.inner_state, params, extra_args
+        updates, new = inner.update(*args)
         given = Columns("updates", updates)
-        weights, owed = given.alike("params", params), given.of("the residual", state.residual)
-        frozen = set(map(id, jax.tree.leaves(zeros)))
-        for i, (g, p, r) in enumerate(zip(given.leaves, weights, owed, strict=True)):
-            if is_narrow(p) and not (_holds(r) or g is None or is_inert(g) or id(g) in frozen):
+        weights, owed = (
+            given.alike("params", params),
+            given.of("the state's residual", state.residual),
+        )
+        lacking = {
+            i
+            for i, (g, p, r) in enumerate(zip(given.leaves, weights, owed, strict=True))
+            if is_narrow(p) and not (_holds(r) or g is None or is_inert(g))
+        }
+        if lacking and not lacking <= frozen.get(given.structure, set()):
+            frozen[given.structure] = probe(_frozen, inner.update, *args) or set()
+            for i in sorted(lacking - frozen[given.structure]):
                 raise ValueError(
-                    f"compensated has no residual for {given.paths()[i]!r}, which is {p.dtype}. If "
-                    "its dtype has changed, carry the state over with gx.migrate."
+                    f"compensated has no residual for {given.paths()[i]!r}, which is "
+                    f"{weights[i].dtype}. If its dtype has changed, carry the state over with "
+                    "gx.migrate."
                 )
         steps, residual = given.leaves, state.residual
         for dtype in {p.dtype for p, r in zip(weights, owed, strict=True) if _holds(r)}:
@@ -113,20 +128,9 @@ def _holds(residual: Any) -> bool:
     return hasattr(residual, "dtype")
 
 
-def _frozen(inner: Member, state: OptState, params: Params) -> list[int]:
+def _frozen(update: Link, updates: Updates, *args: Any) -> set[int]:
     """The leaves whose update is the very zeros of a `set_to_zero`."""
-    found: list[int] = []
-
-    def trial(state: OptState, params: Params) -> None:
-        with noting_zeros() as zeros:
-            extra_args = {"value": jnp.ones(()), "grad": params}
-            updates, _ = guarded_update(
-                inner.update, widen_narrow(params), state, params, extra_args
-            )
-        ids = set(map(id, jax.tree.leaves(zeros)))
-        found.extend(i for i, u in enumerate(Columns("updates", updates).leaves) if id(u) in ids)
-
-    # An update that needs other arguments cannot be tried. Then every leaf gets a residual.
-    with contextlib.suppress(Exception):
-        jax.eval_shape(trial, state, params)
-    return found
+    trace = jax.make_jaxpr(lambda: update(widen_narrow(updates), *args)[0], return_shape=True)
+    traced, shapes = trace()
+    flags = jax.tree.unflatten(jax.tree.structure(shapes), labelled(traced.jaxpr, FROZEN))
+    return {i for i, flag in enumerate(Columns("updates", flags).leaves) if flag}

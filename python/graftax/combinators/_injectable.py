@@ -4,7 +4,6 @@ graftax's factories say so in their annotations. For any other, each number and 
 looks like a schedule is tried out as a traced value, on the parameters' shapes alone.
 """
 
-import contextlib
 import inspect
 import itertools
 import re
@@ -18,10 +17,11 @@ from jax import Array
 
 from graftax._core.align import structure_of
 from graftax._core.factory.link import Member, member
+from graftax._core.factory.probe import probe
 from graftax._core.factory.recipe import injectable_rules
 from graftax._core.jaxprs import needed_by
 from graftax._core.numerics import weaken, wide_dtype
-from graftax._core.state.fill import quietly, zero_count
+from graftax._core.state.fill import zero_count
 from graftax._core.state.settable import init_only_names
 from graftax._core.types import Params
 from graftax._core.values import brief
@@ -94,8 +94,8 @@ class FactoryCall:
         """Those of the candidates' first `values` that belong in the state."""
         if self._rules is not None or not values:
             return values
-        with contextlib.suppress(Exception):
-            return self._trial(values, values, params, update=True)
+        if (found := probe(self._trial, values, values, params, update=True)) is not None:
+            return found
 
         functions = [name for name in values if callable(self.candidates[name])]
         sizes = range(len(functions) + 1)
@@ -103,14 +103,11 @@ class FactoryCall:
         # An update that needs unknown extra arguments cannot be tried, but its init can.
         for update, no_schedules in itertools.product((True, False), subsets):
             rest = {name: value for name, value in values.items() if name not in no_schedules}
-            try:
-                self._trial(rest, {}, params, update=update)
-            except Exception:
+            if probe(self._trial, rest, {}, params, update=update) is None:
                 continue
             found = {name: value for name, value in rest.items() if name in functions}
             for name in rest.keys() - found.keys():
-                with contextlib.suppress(Exception):
-                    found |= self._trial(rest, {name: rest[name]}, params, update=update)
+                found |= probe(self._trial, rest, {name: rest[name]}, params, update=update) or {}
             return found
         return values
 
@@ -130,12 +127,11 @@ class FactoryCall:
                 raise TypeError("A traced value changes the state's structure.")
             return result
 
-        with quietly():
-            unused = _unused(step if update else start, traced, params)
-            suspects = {n: traced[n] for n in unused - declared if not callable(self.candidates[n])}
-            if not (update and suspects):
-                return traced
-            init_only = suspects.keys() - _unused(start, suspects, params)
+        unused = _unused(step if update else start, traced, params)
+        suspects = {n: traced[n] for n in unused - declared if not callable(self.candidates[n])}
+        if not (update and suspects):
+            return traced
+        init_only = suspects.keys() - _unused(start, suspects, params)
         return {name: value for name, value in traced.items() if name not in init_only}
 
 
@@ -154,11 +150,8 @@ def _may_be_injectable(name: str, value: Any, parameter: inspect.Parameter | Non
     if callable(value):
         if hasattr(value, "init") and hasattr(value, "update"):
             return True
-        try:
-            with jax.ensure_compile_time_eval():
-                return not isinstance(value, type) and _is_number(value(zero_count()))
-        except Exception:
-            return False
+        with jax.ensure_compile_time_eval():
+            return not isinstance(value, type) and _is_number(probe(value, zero_count()))
     annotation = str(parameter.annotation) if parameter else ""
     return _is_number(value) and not _INTEGER_ANNOTATION.fullmatch(annotation)
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from graftax._core.align import refuse_oversized
 from graftax._core.factory.arguments import NonNegative, Size
 from graftax._core.factory.boundary import fast_weights
 from graftax._core.factory.link import member
@@ -27,6 +28,7 @@ class LookaheadParams(NamedTuple):
     @classmethod
     def init_synced(cls, params: Params) -> "LookaheadParams":
         """Start both from `params`. The slow weights are a copy, so the pair can be donated."""
+        refuse_oversized(params)
         return cls(params, jax.tree.map(_copy, params))
 
 

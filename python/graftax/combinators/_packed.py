@@ -7,10 +7,11 @@ import jax
 
 from graftax._core.factory.boundary import fast_weights, guarded_update
 from graftax._core.factory.link import member, own_link
+from graftax._core.factory.probe import probe
 from graftax._core.factory.recipe import recipe
-from graftax._core.kernel.views import cut_out, viewing
 from graftax._core.types import GradientTransformation, OptState, Params, Updates
 from graftax._storage.packing import PackedState, as_views, pack, repack, small_groups, unpack
+from graftax._storage.views import cut_out
 
 
 class _UnpackableError(TypeError):
@@ -47,8 +48,7 @@ def packed(tx: GradientTransformation) -> GradientTransformation:
     ) -> tuple[Updates, PackedState]:
         viewed = unpack(state)
         try:
-            with viewing():
-                result, new = inner.update(as_views(updates), viewed, as_views(params), extra_args)
+            result, new = inner.update(as_views(updates), viewed, as_views(params), extra_args)
             return cut_out(result), repack(new, state)
         except Exception as error:  # A view can fail in any way, in code that expects an array.
             failure = error
@@ -71,12 +71,16 @@ def _refuse_early(update: Any, state: OptState, params: Params) -> None:
     def step() -> None:
         guarded_update(own_link("packed", update), fast_weights(params), state, params, {})
 
-    try:
-        jax.eval_shape(step)
-    except Exception as error:
-        # Any other error only shows that `update` needs other arguments than these.
-        if isinstance(error, _UnpackableError):
-            raise
+    def refusal() -> _UnpackableError | None:
+        try:
+            jax.eval_shape(step)
+        except _UnpackableError as error:
+            return error
+        return None
+
+    # Any other error only shows that `update` needs other arguments than these.
+    if error := probe(refusal):
+        raise error
 
 
 def _culprit(error: Exception) -> str:

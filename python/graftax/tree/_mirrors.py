@@ -1,6 +1,5 @@
 """Find the parts of a state that mirror the parameters, where no declaration tells."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,8 +9,8 @@ import jax.numpy as jnp
 
 from graftax._core.align import shape_of
 from graftax._core.errors import first_few
+from graftax._core.factory.probe import probe
 from graftax._core.state.components import Keys, children, components
-from graftax._core.state.fill import quietly
 from graftax._core.state.slots import Inner, Slot, declaration
 from graftax._core.types import MaskedNode, OptState, Params, PyTree
 from graftax._native import leaves_with_keys, owners
@@ -59,10 +58,9 @@ def find_places(init: Callable[[Params], OptState], state: OptState, hint: PyTre
     """
     places = Places(set(), set())
     # An `init` that reads the parameters' keys or values may fail in any way.
-    with contextlib.suppress(Exception), quietly():
-        for keys, node in _walk(init(_Marker()), declared=True):
-            if isinstance(node, _Marker) or is_array(node):
-                (places.mirrors if isinstance(node, _Marker) else places.others).add(keys)
+    for keys, node in probe(lambda: list(_walk(init(_Marker()), declared=True))) or ():
+        if isinstance(node, _Marker) or is_array(node):
+            (places.mirrors if isinstance(node, _Marker) else places.others).add(keys)
     known = places.mirrors | places.others
     unknown = [keys for keys, node in _walk(state, stop=known) if is_array(node)]
     if not unknown:
@@ -109,7 +107,7 @@ def _guesses(init: Callable[[Params], OptState], state: OptState, hint: PyTree) 
     slots.sort(key=lambda slot: (is_array(slot), len(jax.tree.leaves(slot))))
     yield from slots[:1]
     for keys, node in itertools.islice(_walk(state), _MOST_GUESSES):
-        if _follows(init, keys, node):
+        if probe(_follows, init, keys, node):
             yield _plugged(node)
     yield _plugged(hint) if hint is not None else None
 
@@ -129,11 +127,9 @@ def _follows(init: Callable[[Params], OptState], keys: Keys, node: Any) -> bool:
     def outline(tree: PyTree) -> list[Any]:
         return [(at, x.shape) for at, x in zip(*leaves_with_keys(tree), strict=True)]
 
-    with contextlib.suppress(Exception), quietly():
-        grown = jax.tree.map(grow, node)
-        made = dict(_walk(jax.eval_shape(lambda params: init(params), _plugged(grown))))
-        return outline(made[keys]) == outline(grown) != []
-    return False
+    grown = jax.tree.map(grow, node)
+    made = dict(_walk(jax.eval_shape(lambda params: init(params), _plugged(grown))))
+    return keys in made and outline(made[keys]) == outline(grown) != []
 
 
 def _mirrors(node: Any, params: Params) -> bool:

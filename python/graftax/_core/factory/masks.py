@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from graftax._core.align import Columns, structure_of
+from graftax._core.align import Columns, refuse_oversized, structure_of
 from graftax._core.errors import first_few
 from graftax._core.factory.link import Member
 from graftax._core.state.slots import Inner, declare
@@ -42,6 +42,7 @@ class Marked:
         # An Equinox module is callable, but one that mirrors the parameters is data.
         if callable(marks) and type(marks) is not type(tree):
             marks = marks(tree)
+            refuse_oversized(marks)
         self.name = name
         self._columns = given = Columns(name, marks)
         try:

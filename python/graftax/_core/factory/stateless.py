@@ -1,12 +1,11 @@
 """The simplest transformations, which remember nothing."""
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from graftax._core.factory.recipe import recipe
 from graftax._core.kernel.leafwise import leafwise
@@ -18,7 +17,8 @@ from graftax._core.types import (
     init_empty_state,
 )
 
-_NOTED = contextvars.ContextVar[list[Updates] | None]("zeros", default=None)
+# Labels the zeros of `set_to_zero` in a traced program.
+FROZEN = "graftax_frozen"
 
 
 def of_updates(kernel: Callable[..., Updates], **shared: Any) -> GradientTransformation:
@@ -52,7 +52,8 @@ def identity() -> GradientTransformation:
 
 @leafwise()
 def _zero(g: Array) -> Array:
-    return jnp.zeros_like(g)
+    zeros: Array = checkpoint_name(jnp.zeros_like(g), FROZEN)
+    return zeros
 
 
 @recipe
@@ -63,22 +64,4 @@ def set_to_zero() -> GradientTransformation:
         >>> gx.set_to_zero().update(jnp.ones(2), gx.EmptyState())[0]
         Array([0., 0.], dtype=float32)
     """
-
-    def zeros(updates: Updates) -> Updates:
-        result = _zero(updates)
-        if (noted := _NOTED.get()) is not None:
-            noted.append(result)
-        return result
-
-    return of_updates(zeros)
-
-
-@contextlib.contextmanager
-def noting_zeros() -> Iterator[list[Updates]]:
-    """Collect what each `set_to_zero` returns meanwhile."""
-    noted: list[Updates] = []
-    token = _NOTED.set(noted)
-    try:
-        yield noted
-    finally:
-        _NOTED.reset(token)
+    return of_updates(_zero)

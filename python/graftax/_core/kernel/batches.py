@@ -12,10 +12,22 @@ from typing import Any, TypeAlias
 
 import jax
 
-from graftax._core.kernel.views import also_alone, cut_out, map_stacks, may_be_viewed, views_of
-
 Row: TypeAlias = Sequence[Any]
 _FEWEST_BATCHED = 9
+
+
+class StandIn:
+    """A leaf that stands for an array. Rows that hold one go to its class, in place of this module.
+
+    The class has a static method for each of `map_rows`, `fold_rows` and `sum_rows`.
+    """
+
+    __slots__ = ()
+
+
+def _stand_in(rows: Mapping[int, Row]) -> Any:
+    classes = set(map(type, jax.tree.leaves(list(rows.values()))))
+    return next((cls for cls in classes if issubclass(cls, StandIn)), None)
 
 
 def _batches(rows: Mapping[int, Row]) -> Iterator[list[int]]:
@@ -37,15 +49,9 @@ def map_rows(
     function: Callable[..., Any], shared: Any, rows: Mapping[int, Row], *, cheap: bool = False
 ) -> dict[int, Any]:
     """`function(shared, *row)` for each row. For `cheap`, see `leafwise`."""
+    if cls := _stand_in(rows):
+        return dict(cls.map_rows(function, shared, rows, cheap=cheap))
     results = {}
-    if may_be_viewed():
-        given, (done, rows) = rows, map_stacks(function, shared, rows)
-        for indices, outputs in done:
-            stacks, structure = jax.tree.flatten(outputs)
-            for index, *views in zip(indices, *map(views_of, stacks), strict=True):
-                results[index] = jax.tree.unflatten(structure, views)
-                if cheap and any(getattr(leaf, "alone", None) for leaf in given[index]):
-                    also_alone(views[0], lambda *row: function(shared, *row)[0], *given[index])
     for batch in _batches(rows):
         if len(batch) == 1:
             results[batch[0]] = function(shared, *rows[batch[0]])
@@ -57,8 +63,8 @@ def map_rows(
 
 def fold_rows(function: Callable[..., Any], carry: Any, rows: Mapping[int, Row]) -> Any:
     """`carry = function(carry, *row)` for each row, in any order."""
-    if may_be_viewed():
-        rows = cut_out(rows)
+    if cls := _stand_in(rows):
+        return cls.fold_rows(function, carry, rows)
     for batch in _batches(rows):
         if len(batch) == 1:
             carry = function(carry, *rows[batch[0]])
@@ -69,17 +75,9 @@ def fold_rows(function: Callable[..., Any], carry: Any, rows: Mapping[int, Row])
 
 def sum_rows(function: Callable[..., Any], carry: Any, rows: Mapping[int, Row]) -> Any:
     """`fold_rows`, from `(shared, zeros)`, for a function that only adds to the second item."""
-    if may_be_viewed():
-        done, rows = map_stacks(function, carry, rows)
-        for _, (_, terms) in done:
-            carry = carry[0], _add_up(carry[1], terms)
+    if cls := _stand_in(rows):
+        return cls.sum_rows(function, carry, rows)
     return fold_rows(function, carry, rows)
-
-
-@jax.jit
-def _add_up(totals: Any, terms: Any) -> Any:
-    with jax.numpy_dtype_promotion("standard"):
-        return jax.tree.map(lambda total, each: total + each.sum(0), totals, terms)
 
 
 @functools.partial(jax.jit, static_argnums=0)

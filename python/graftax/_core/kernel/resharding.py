@@ -88,10 +88,17 @@ def update_on_mesh(
     try:
         # This comes first because a hyperparameter that is an array on the mesh needs it.
         result, new_state = _all_or_nothing(link, args)
-    except Exception:
-        # JAX refuses a sharding with errors of several classes. Any other fault comes up again.
+    except _refusals():
         result, new_state = _with_auto_axes(mesh, link, args)
     return _like(result, [params, updates], mesh), _like(new_state, [state], mesh)
+
+
+@functools.cache
+def _refusals() -> tuple[type[Exception], ...]:
+    """The errors by which JAX refuses a sharding. A fault of the same class comes up again."""
+    # JAX does not export the first. The others come from loops' carries and from `jax.numpy`.
+    own = (cls for cls in Exception.__subclasses__() if cls.__name__ == "ShardingTypeError")
+    return *own, TypeError, ValueError, NotImplementedError
 
 
 def _all_or_nothing(link: Link, args: tuple[Any, ...]) -> Any:

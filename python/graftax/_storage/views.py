@@ -1,11 +1,9 @@
 """Leaves that stand for the rows of a stacked array, so that a tree stays stacked between links."""
 
 import collections
-import contextlib
-import contextvars
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -14,14 +12,11 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from graftax._core.kernel.batches import Row, StandIn, fold_rows, map_rows
 from graftax._core.types import PyTree
 
-_VIEWING = contextvars.ContextVar("viewing", default=False)
-# Whether trees may hold views now. Plain transformations pay for this one look, and no more.
-may_be_viewed = _VIEWING.get
 
-
-class View:
+class View(StandIn):
     """`stack[index]`, not yet cut out. It tells its shape and dtype, and refuses its values.
 
     Attributes:
@@ -61,15 +56,33 @@ class View:
     def __repr__(self) -> str:
         return f"View({self.dtype}{list(self.shape)})"
 
+    @staticmethod
+    def map_rows(
+        function: Callable[..., Any], shared: Any, rows: Mapping[int, Row], *, cheap: bool
+    ) -> dict[int, Any]:
+        """Run a kernel once for each stack, and return views of its results."""
+        done, rest = _map_stacks(function, shared, rows)
+        results = map_rows(function, shared, rest)
+        for indices, outputs in done:
+            stacks, structure = jax.tree.flatten(outputs)
+            for index, *views in zip(indices, *map(views_of, stacks), strict=True):
+                results[index] = jax.tree.unflatten(structure, views)
+                if cheap and any(getattr(leaf, "alone", None) for leaf in rows[index]):
+                    also_alone(views[0], lambda *row: function(shared, *row)[0], *rows[index])
+        return results
 
-@contextlib.contextmanager
-def viewing() -> Iterator[None]:
-    """Have kernels look for views meanwhile."""
-    token = _VIEWING.set(True)
-    try:
-        yield
-    finally:
-        _VIEWING.reset(token)
+    @staticmethod
+    def fold_rows(function: Callable[..., Any], carry: Any, rows: Mapping[int, Row]) -> Any:
+        """A fold of any kind needs the leaves one by one."""
+        return fold_rows(function, carry, cut_out(rows))
+
+    @staticmethod
+    def sum_rows(function: Callable[..., Any], carry: Any, rows: Mapping[int, Row]) -> Any:
+        """Add up a kernel's terms, once for each stack."""
+        done, rest = _map_stacks(function, carry, rows)
+        for _, (_, terms) in done:
+            carry = carry[0], _add_up(carry[1], terms)
+        return fold_rows(function, carry, rest)
 
 
 def split_of(leaf: Any) -> tuple[Any, ...]:
@@ -130,7 +143,7 @@ def also_alone(view: View, function: Callable[..., Array], *row: Any) -> None:
     view.alone = lambda cut: function(*map(cut, row))
 
 
-def map_stacks(
+def _map_stacks(
     function: Callable[..., Any], shared: Any, rows: Mapping[int, Sequence[Any]]
 ) -> tuple[list[tuple[list[int], Any]], dict[int, Sequence[Any]]]:
     """Run `function(shared, *row)` once, under `vmap`, for all rows of one type that have views.
@@ -172,6 +185,12 @@ def is_stackable(leaf: Any) -> bool:
 @functools.partial(jax.jit, static_argnums=0)
 def _over_rows(function: Callable[..., Any], shared: Any, row: Sequence[Any]) -> Any:
     return jax.vmap(functools.partial(function, shared))(*row)
+
+
+@jax.jit
+def _add_up(totals: Any, terms: Any) -> Any:
+    with jax.numpy_dtype_promotion("standard"):
+        return jax.tree.map(lambda total, each: total + each.sum(0), totals, terms)
 
 
 _stack = jax.jit(jnp.stack)
