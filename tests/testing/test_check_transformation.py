@@ -35,9 +35,15 @@ def test_extra_arguments_come_from_the_caller():
         check_transformation(tx, clauses=[3])
 
 
+def doubled_in_a_loop(m):
+    """The carry starts the same on every device, and then differs."""
+    return jax.lax.fori_loop(0, 2, lambda _, total: total + m, jnp.zeros(m.shape))
+
+
 @pytest.mark.parametrize(
     ("clause", "tx", "symptom"),
     [
+        (2, gx.chain(average(shape=doubled_in_a_loop)), "carry input and carry output"),
         (2, gx.chain(average(shape=lambda m: jnp.asarray(np.sign(m)))), "TracerArrayConversion"),
         (2, gx.chain(average(shape=lambda m: jnp.sqrt(m * m))), "grad .* zero gradients"),
         (3, gx.chain(average(cast=False)), r"dense/bias from bfloat16\[4\] to float32\[4\]"),

@@ -87,7 +87,7 @@ def _next_basis(_: None, due: Array, old: _Change, statistic: Array) -> _Change:
 
 @jax.jit
 def _unchanged(basis: Array) -> _Change:
-    return _Change(basis, jnp.zeros(len(basis), basis.real.dtype))
+    return _Change(basis, jnp.zeros_like(basis.real, shape=len(basis)))
 
 
 @jax.jit

@@ -59,18 +59,45 @@ def works_under_jax_transformations(subject: Subject) -> None:
     def train(params: PyTree) -> PyTree:
         return subject.train(params, _STEPS)[0]
 
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("batch",))
+    # Each device trains parameters of its own. The last has those of the eager steps.
+    devices = jax.local_devices()[:2]
+    mesh = jax.sharding.Mesh(np.array(devices), ("copies",))
+    copies = jax.tree.map(lambda x: np.stack([2 * np.asarray(x), x]), start)
+
+    def everywhere(copies: PyTree) -> tuple[PyTree, PyTree]:
+        own = jax.tree.map(lambda x: x[-len(devices) :], copies)
+        return jax.vmap(train)(copies), _train_on_each_device(subject, mesh, own)
+
+    batched, mapped = jax.device_get(jax.jit(everywhere)(copies))
+    for name, result in ("vmap", batched), ("shard_map", mapped):
+        last = jax.tree.map(lambda x: x[-1], result)
+        _require_close(last, params, f"{name} with a scan, against eager steps,")
+    batched = jax.tree.map(lambda x: x[-len(devices) :], batched)
+    _require_close(mapped, batched, "shard_map, against vmap,")
+    # In data-parallel training, the parameters and the averaged gradients are replicated.
     whole = jax.sharding.PartitionSpec()
+    jax.eval_shape(jax.shard_map(train, mesh=mesh, in_specs=whole, out_specs=whole), start)
 
-    def everywhere(params: PyTree) -> dict[str, PyTree]:
-        batched = jax.vmap(train)(jax.tree.map(lambda x: jnp.stack([2 * x, x]), params))
-        return {
-            "vmap": jax.tree.map(lambda x: x[1], batched),
-            "shard_map": jax.shard_map(train, mesh=mesh, in_specs=whole, out_specs=whole)(params),
-        }
 
-    for name, result in jax.jit(everywhere)(start).items():
-        _require_close(result, params, f"{name} of a scan, against eager steps,")
+def _train_on_each_device(subject: Subject, mesh: jax.sharding.Mesh, copies: PyTree) -> PyTree:
+    def on_each_device(function: Callable[[PyTree], PyTree], stacked: PyTree) -> PyTree:
+        def local(block: PyTree) -> PyTree:
+            result = function(jax.tree.map(lambda x: x[0], block))
+            return jax.tree.map(lambda x: jnp.asarray(x)[None], result)
+
+        split = jax.sharding.PartitionSpec(*mesh.axis_names)
+        return jax.shard_map(local, mesh=mesh, in_specs=split, out_specs=split)(stacked)
+
+    def step(carry: PyTree) -> PyTree:
+        params, state, count = carry
+        updates, state = subject.update(params, state, count)
+        return apply_updates(params, updates), state, count + 1
+
+    def body(carry: PyTree, _: None) -> tuple[PyTree, None]:
+        return on_each_device(step, carry), None
+
+    first = on_each_device(lambda params: (params, subject.tx.init(params), 0), copies)
+    return jax.lax.scan(body, first, length=_STEPS)[0][0]
 
 
 def is_differentiable(subject: Subject) -> None:

@@ -77,6 +77,8 @@ def repeat(body: Callable[[_T], tuple[_T, Any]], carry: _T, go: Any, most: int) 
         if not go:
             return carry
         carry, go = body(carry)
+    # Under `shard_map`, a carry must vary between devices from the start if it does later.
+    carry = choose(go, carry, carry)
     leaves, structure = jax.tree.flatten(carry)
     # A custom derivative may not close over traced values, so they become its arguments.
     traced = jax.make_jaxpr(body)(carry)
