@@ -13,7 +13,9 @@ RUST := Cargo.toml $(wildcard Cargo.lock) $(shell find rust -name target -prune 
 
 help:
 	@echo "make demo    train a network, grow it and train on"
-	@echo "make test    run the Rust and Python tests (ARGS= goes to pytest)"
+	@echo "make test    run the Rust tests and the quick Python tests (ARGS= goes to pytest)"
+	@echo "             ARGS=--full adds the slow tests and the whole grid of optimizers"
+	@echo "             ARGS=--optimized leaves XLA's optimizations on, as users do"
 	@echo "make test-frameworks  run the tests against other frameworks, in $(VENV)-frameworks"
 	@echo "make bench   measure against optax (ARGS= names benchmarks)"
 	@echo "make lint    run ruff, mypy, rustfmt and clippy"

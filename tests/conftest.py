@@ -1,3 +1,6 @@
+import fnmatch
+import gc
+import itertools
 import os
 import pathlib
 
@@ -7,23 +10,17 @@ import pytest
 
 os.environ["KERAS_BACKEND"] = "jax"
 
-# The programs here are tiny, so nearly all the time goes into compiling them.
-jax.config.update("jax_disable_most_optimizations", True)
-jax.config.update(
-    "jax_compilation_cache_dir", str(pathlib.Path(__file__).parents[1] / ".cache/jax")
-)
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    _CACHE = pathlib.Path(__file__).parents[1] / ".cache/jax"
+    jax.config.update("jax_compilation_cache_dir", str(_CACHE))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_num_cpu_devices", 4)
 # On a GPU, the tests' own models and optax's oracles would be good to three digits only.
 # core/test_products.py checks that graftax does not depend on this.
 jax.config.update("jax_default_matmul_precision", "highest")
-if jax.__version__.startswith("0.10."):
-    # This halves the time again. Later versions of XLA abort on the first flag.
-    _FLAGS = " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + _FLAGS
 
 hypothesis.settings.register_profile(
-    "quick",
+    "full",
     derandomize=True,
     database=None,
     deadline=None,
@@ -32,24 +29,71 @@ hypothesis.settings.register_profile(
     phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
     suppress_health_check=list(hypothesis.HealthCheck),
 )
+_FULL = hypothesis.settings.get_profile("full")
+hypothesis.settings.register_profile("quick", _FULL, max_examples=20)
 hypothesis.settings.register_profile(
     "deep",
-    hypothesis.settings.get_profile("quick"),
+    _FULL,
     derandomize=False,
     max_examples=1000,
     phases=list(hypothesis.Phase),
 )
-hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+    parser.addoption(
+        "--full-in", action="append", default=[], metavar="PATH", help="--full, below PATH only"
+    )
+    parser.addoption(
+        "--optimized", action="store_true", help="leave XLA's optimizations on, as users do"
+    )
+
+
+def pytest_configure(config):
+    profile = "full" if config.getoption("full") or config.getoption("full_in") else "quick"
+    hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", profile))
+    if config.getoption("optimized"):
+        return
+    # The programs here are tiny, so most of the time goes into compiling them.
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version__.startswith("0.10."):
+        # This halves the time again. Later versions of XLA abort on the first flag.
+        flags = " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + flags
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Mark as `full` the cases of a grid that its `sample` marker does not name."""
+    made = yield
+    cases = [item for item in made if hasattr(item, "callspec")] if isinstance(made, list) else []
+    if cases and (sample := cases[0].get_closest_marker("sample")):
+        ids = [case.callspec.id for case in cases]
+        found = {pattern: fnmatch.filter(ids, pattern) for pattern in sample.args}
+        if stale := [pattern for pattern in found if not found[pattern]]:
+            pytest.fail(f"{cases[0].originalname} has no case like {stale}.", pytrace=False)
+        quick = set().union(*found.values())
+        for case in cases:
+            if case.callspec.id not in quick:
+                case.add_marker("full")
+    return made
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("full"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    folders = [pathlib.Path(path).resolve() for path in config.getoption("full_in")]
+
+    def runs(item):
+        wanted = config.getoption("full") or any(map(item.path.is_relative_to, folders))
+        return wanted or not item.get_closest_marker("full")
+
+    # Property tests draw more examples with --full, so `-m full` must choose them too.
+    for item in items if config.getoption("full") else ():
+        if hypothesis.is_hypothesis_test(getattr(item, "obj", None)):
+            item.add_marker("full")
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)
 
 
 @pytest.fixture
@@ -58,14 +102,19 @@ def strict_promotion():
         yield
 
 
-_tests_run = 0
+_MAPPINGS = pathlib.Path("/proc/self/maps")
+_tests_run = itertools.count(1)
 
 
 @pytest.fixture(autouse=True)
-def _bounded_compilation_caches():
-    """Each compiled program holds memory mappings, and a process may have only so many."""
-    global _tests_run
+def _bounded_caches():
     yield
-    _tests_run += 1
-    if _tests_run % 200 == 0:
+    if next(_tests_run) % 20:
+        return
+    # Each compiled program holds memory mappings, and Linux allows a process 65,530.
+    if _MAPPINGS.exists() and _MAPPINGS.read_bytes().count(b"\n") > 25_000:
         jax.clear_caches()
+        gc.unfreeze()
+    # Otherwise every full collection of garbage walks all of JAX's caches, for a second or two.
+    gc.collect()
+    gc.freeze()

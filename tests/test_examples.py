@@ -50,10 +50,12 @@ def tiny_gpt2(tmp_path):
     return folder
 
 
+@pytest.mark.full
 def test_the_grown_network_reads_all_ten_digits():
     assert example("grow_digits").main() > 0.95
 
 
+@pytest.mark.full
 def test_gpt2_resumes_from_a_raw_checkpoint_and_ages_cure_the_overshoot(tiny_gpt2, tmp_path):
     out = tmp_path / "out"
     sizes = "--steps-before=300 --steps-after=12 --length=16 --tokens=4 --learning-rate=1e-3"
@@ -75,6 +77,7 @@ def test_gpt2_resumes_from_a_raw_checkpoint_and_ages_cure_the_overshoot(tiny_gpt
     assert (out / "finetune_gpt2.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.full
 def test_cloned_gaussians_fit_the_image(tmp_path):
     sizes = "--size=16 --gaussians=24 --replace=3 --rounds=4 --steps=30"
     curves = example("gaussians").main([str(tmp_path), *sizes.split()])
@@ -82,6 +85,7 @@ def test_cloned_gaussians_fit_the_image(tmp_path):
     assert (tmp_path / "gaussians.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.sample("inherited")
 @pytest.mark.parametrize("moments", ["inherited", "fresh"])
 def test_a_gaussian_s_moments_follow_it_when_rows_are_cloned_and_pruned_under_jit(moments):
     gaussians = example("gaussians")
@@ -102,6 +106,7 @@ def test_a_gaussian_s_moments_follow_it_when_rows_are_cloned_and_pruned_under_ji
             np.testing.assert_array_equal(gx.tree.get(new_state, field)[name], expected)
 
 
+@pytest.mark.full
 def test_the_sweep_trains_ten_different_settings_and_adam(tmp_path):
     curves = example("sweep_digits").main([str(tmp_path), "--steps=200"])
     assert len({float(losses[-1]) for losses, _ in curves.values()}) == 11
@@ -109,6 +114,7 @@ def test_the_sweep_trains_ten_different_settings_and_adam(tmp_path):
     assert (tmp_path / "sweep_digits.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.full
 def test_the_training_benchmark_reports_every_contender(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(EXAMPLES.parent / "benches")
     language = importlib.import_module("language")

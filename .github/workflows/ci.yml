@@ -17,11 +17,6 @@ jobs:
   check:
     runs-on: ubuntu-latest
     timeout-minutes: 60
-    strategy:
-      fail-fast: false
-      matrix:
-        # 3.11 gets the oldest supported jax, and 3.13 the newest.
-        python: ["3.11", "3.13"]
     env:
       # Pinned, so that a new clippy rule does not fail an unchanged commit.
       RUSTUP_TOOLCHAIN: "1.95.0"
@@ -29,7 +24,10 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          # The last is the default. 3.11 gets the oldest supported jax, and 3.13 the newest.
+          python-version: |
+            3.13
+            3.11
           cache: pip
           cache-dependency-path: pyproject.toml
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt

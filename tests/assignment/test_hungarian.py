@@ -51,6 +51,7 @@ def test_any_floats_give_an_assignment(cost):
     assert len(chosen(cost)) == min(cost.shape)
 
 
+@pytest.mark.sample("shape1-hungarian*")
 @pytest.mark.parametrize("name", assignment.__all__)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_pairs_come_in_the_order_of_optax(name, shape):
@@ -65,12 +66,14 @@ def test_ties_are_broken_as_in_optax():
         np.testing.assert_array_equal(solve(cost), theirs(cost))
 
 
+@pytest.mark.full
 def test_a_large_batch_agrees_with_scipy():
     costs = np.random.default_rng(0).integers(0, 1000, (4, 60, 70))
     for cost, *pairs in zip(costs, *jax.jit(jax.vmap(hungarian_algorithm))(costs), strict=True):
         assert cost[tuple(pairs)].sum() == cost[linear_sum_assignment(cost)].sum()
 
 
+@pytest.mark.sample("cost0")
 @pytest.mark.parametrize(
     "cost",
     [
@@ -92,6 +95,7 @@ def test_an_empty_matrix_has_no_pairs(shape):
     assert [x.shape for x in solve(np.zeros(shape))] == [(0,), (0,)]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("x64", [False, True])
 def test_the_matched_cost_can_be_differentiated(x64, strict_promotion):
     with jax.enable_x64(x64):

@@ -47,6 +47,7 @@ def test_the_optimizer_runs_once_a_window(wrap):
     assert seen == [1, 4]
 
 
+@pytest.mark.sample("not_finite-jit")
 @eager_and_jitted
 @pytest.mark.parametrize(
     "rule",
@@ -96,6 +97,7 @@ def test_a_foreign_optimizer_works_in_any_accumulator_dtype(accumulator):
     assert feed(tx, [1, 3, 1, 1], dtype=jnp.bfloat16)[0] == [0, -2, 0, -2]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -140,6 +142,7 @@ def test_devices_may_meet_only_when_a_window_closes():
     assert jax.jit(sharded)(jnp.array([1.0, 3.0])).tolist() == [4]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "tx", [gx.MultiSteps(gx.adam(0.1), 2), gx.apply_if_finite(gx.adam(0.1), 2), gx.scale_by_lbfgs()]
 )

@@ -56,6 +56,7 @@ def test_a_value_assigned_in_place_is_used():
     assert (updates, layout(new)) == (-3, layout(tx.init(ONE)))
 
 
+@pytest.mark.sample("adopt")
 @pytest.mark.parametrize(
     "factory",
     [

@@ -68,6 +68,7 @@ REFUSED = (
 )
 
 
+@pytest.mark.sample("adamw", "adafactor-all", "lbfgs", "partition", "contrib.muon")
 @pytest.mark.parametrize("case", cases(), ids=str)
 def test_every_factory_keeps_its_types_or_is_refused(case):
     ours, _ = subjects(case)
@@ -88,6 +89,7 @@ def test_every_factory_keeps_its_types_or_is_refused(case):
 SAMPLE = "lamb lars adafactor-all sm3 novograd nadam-aged partition contrib.prodigy contrib.momo"
 
 
+@pytest.mark.sample("lamb")
 @pytest.mark.parametrize("case", [c for c in cases() if str(c) in SAMPLE.split()], ids=str)
 def test_numbers_are_the_plain_ones(case):
     ours, theirs = subjects(case)
@@ -125,6 +127,7 @@ def test_only_small_floating_leaves_with_a_twin_are_stacked():
     ]
 
 
+@pytest.mark.full
 def test_the_layout_does_not_depend_on_shardings():
     tx, mesh = gx.packed(ADAM), jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Explicit,))
     specs = {"l0/w": ("x", None), "l1/w": (None, "x")} | {f"l{i}/b": ("x",) for i in range(3)}
@@ -139,6 +142,7 @@ def test_the_layout_does_not_depend_on_shardings():
     assert jax.tree.map(jax.typeof, updates) == jax.tree.map(jax.typeof, params)
 
 
+@pytest.mark.full
 def test_a_leaf_without_a_gradient_keeps_its_row():
     params = model()
     grads = {**params, "l1": {"b": None, "w": None}}
@@ -146,6 +150,7 @@ def test_a_leaf_without_a_gradient_keeps_its_row():
     assert_close((updates, plain(state)), ADAM.update(grads, plain(trained()), params), 1e-5)
 
 
+@pytest.mark.sample("packed")
 @pytest.mark.parametrize(
     "wrap", [lambda tx: gx.MultiSteps(tx, 2), lambda tx: gx.apply_if_finite(tx, 1), gx.packed]
 )

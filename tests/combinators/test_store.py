@@ -64,6 +64,7 @@ def test_the_stored_format_is_fixed():
     }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("signed", [True, False])
 def test_codes_are_unbiased_and_a_second_rounding_changes_nothing(signed):
     x = make((8, 64)) * np.float32(10.0) ** np.linspace(-20, 20, 8, dtype="f")[:, None]
@@ -77,6 +78,7 @@ def test_codes_are_unbiased_and_a_second_rounding_changes_nothing(signed):
     assert_equal(again(decoded.astype("f"), jnp.arange(2000)), draws)
 
 
+@pytest.mark.full
 def test_bfloat16_rounding_is_unbiased_and_keeps_special_values():
     x = jnp.full(100_000, -1 - 2.0**-9)
     assert float(to_bfloat16(x, bits(x.shape)).astype("f").mean()) == pytest.approx(
@@ -102,6 +104,7 @@ def test_a_small_second_moment_does_not_round_to_zero_under_a_live_first_one():
     assert np.mean(updates[-1, 1::2, ::16]) == pytest.approx(1, rel=0.01)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("dtype", "scatter"), [("bfloat16", 0.05), ("int8", 0.1)])
 @pytest.mark.parametrize("noisy", [False, True])
 def test_a_slow_average_tracks_float32_without_bias(dtype, scatter, noisy):
@@ -118,6 +121,7 @@ def test_a_slow_average_tracks_float32_without_bias(dtype, scatter, noisy):
     assert np.mean(abs(got / want - 1)) < scatter
 
 
+@pytest.mark.sample("int8")
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 def test_rounding_is_reproducible_and_differs_between_leaves(dtype):
     tx, w = gx.store_state(gx.adam(0.01), dtype), make((64, 64))
@@ -127,6 +131,7 @@ def test_rounding_is_reproducible_and_differs_between_leaves(dtype):
     assert (values(mu["a"]) != values(mu["b"])).any()
 
 
+@pytest.mark.sample("bfloat16-tx0")
 @pytest.mark.parametrize(
     "tx", [gx.adamw(0.1), gx.adagrad(0.1), gx.contrib.prodigy(), optax.adam(0.1)]
 )
@@ -140,6 +145,7 @@ def test_float32_gives_16_bit_parameters_the_state_of_float32_ones(tx, dtype):
     assert_close(got, want, 1e-6)
 
 
+@pytest.mark.full
 def test_small_leaves_copies_of_the_parameters_and_factorizations_stay_exact():
     params = make(SHAPES)
     plain = gx.contrib.schedule_free_adamw(0.01)
@@ -163,6 +169,7 @@ def test_a_nan_is_not_hidden():
     assert np.isnan(tx.update(jnp.ones_like(g), state)[0][0, 0])
 
 
+@pytest.mark.sample("adamw", "adafactor-all", "lbfgs", "partition", "contrib.soap")
 @pytest.mark.parametrize("case", [c for c in cases() if "store" not in str(c)], ids=str)
 def test_any_optimizer_keeps_its_types_in_int8(case):
     plain = case.subject()
@@ -172,6 +179,7 @@ def test_any_optimizer_keeps_its_types_in_int8(case):
     assert jax.eval_shape(subject.update, params, state)[1] == state
 
 
+@pytest.mark.sample("adamw-*")
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 @pytest.mark.parametrize(
     "tx",
@@ -203,6 +211,7 @@ def test_lookup_and_hyperparameters_see_through_it():
     assert names.inner_state.inner_state[0].mu["w"] == ("W", "W")
 
 
+@pytest.mark.sample("1")
 @pytest.mark.parametrize("leaves", [1, 8])
 def test_the_step_holds_no_float32_copy_of_the_state(leaves):
     tx = gx.store_state(gx.chain(gx.clip_by_global_norm(1.0), gx.adamw(1e-3)), "int8")
@@ -231,6 +240,7 @@ def test_bad_arguments_are_refused_and_an_undeclared_state_earns_a_warning():
         assert_equal(gx.store_state(own, "int8").init(params).inner_state["old"], params)
 
 
+@pytest.mark.sample("*-int8")
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 @pytest.mark.parametrize(
     "tx", [gx.rmsprop(1e-3, centered=True), gx.contrib.madgrad(0.01), gx.contrib.cocob()], ids=repr

@@ -42,6 +42,7 @@ def test_hyperparams_sees_through(name, inject):
     assert (found["learning_rate"], found["momentum"]) == (0.25, 0.5)
 
 
+@pytest.mark.sample("MultiSteps", "lookahead", "flatten")
 @each_wrapper
 def test_a_foreign_pair_gets_the_extra_arguments_that_it_accepts(name):
     seen = []
@@ -56,6 +57,7 @@ def test_a_foreign_pair_gets_the_extra_arguments_that_it_accepts(name):
     assert seen == [3.0]
 
 
+@pytest.mark.sample("MultiSteps")
 @pytest.mark.parametrize("name", sorted(WRAPPERS.keys() - {"pair", "lbfgs", "lookahead"}))
 def test_moments_follow_a_grown_model(name):
     tx = WRAPPERS[name](gx.sgd(0.1, 0.9))
@@ -68,6 +70,7 @@ def test_moments_follow_a_grown_model(name):
     assert layout(grown) == layout(tx.init(new))
 
 
+@pytest.mark.sample("adamw-jit")
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize(
     "inner",
@@ -117,6 +120,7 @@ def test_a_state_that_changes_its_structure_is_refused_by_path():
         tx.update(jnp.ones(2), tx.init(jnp.ones(2)))
 
 
+@pytest.mark.sample("freeze")
 @pytest.mark.parametrize(
     "build",
     [

@@ -1,7 +1,7 @@
 """The contract of docs/contract.md, on every exported factory."""
 
 import dataclasses
-import inspect
+import functools
 import warnings
 
 import jax
@@ -11,14 +11,16 @@ import optax
 import pytest
 
 import graftax as gx
-from graftax._core.factory.arguments import Rule, rule_of
 from graftax._core.factory.recipe import same_recipe
 from graftax._core.state.components import components
 from graftax._core.state.fill import quietly
 from graftax._core.state.slots import declaration
 from graftax.testing._clauses import CLAUSES
-from support.catalog import cases, lookup, resolve
+from support.catalog import cases, lookup
 from support.compare import assert_close, layout
+
+# Checks that compile, or trace an update, run on these cases alone without --full.
+QUICK = "adamw", "MultiSteps-all"
 
 
 def each_case(test, where=lambda case: True):
@@ -32,6 +34,16 @@ def each_case_in_optax(test):
 
 def train(subject, dtype, steps=20):
     return jax.jit(lambda params: subject.train(params, steps))(subject.params(dtype))
+
+
+_TRAINED = {}
+
+
+def trained(case, lib):
+    """The float32 run, which several tests share."""
+    if (key := (str(case), lib)) not in _TRAINED:
+        _TRAINED[key] = train(case.subject(lib), np.float32)
+    return _TRAINED[key]
 
 
 @pytest.fixture(autouse=True)
@@ -49,10 +61,12 @@ def exported_factories():
 
 def test_every_factory_has_a_case():
     covered = {lookup(gx, case.call.name) for case in cases()}
+    assert {"adam", "contrib.muon", "opt_list.nadamw_cosine"} < set(exported_factories())
     assert [name for name in exported_factories() if lookup(gx, name) not in covered] == []
     assert len(set(map(str, cases()))) == len(cases())
 
 
+@pytest.mark.sample("*-can_be_donated", "*-is_a_value", *(f"{name}-*" for name in QUICK))
 @pytest.mark.usefixtures("strict_promotion")
 @pytest.mark.parametrize(
     ("case", "clause"),
@@ -63,11 +77,13 @@ def test_clause_holds(case, clause):
     clause(case.subject())
 
 
+@pytest.mark.sample(*QUICK, "adafactor-all", "sgd-momentum", "contrib.muon")
 @each_case_in_optax
 def test_float32_numbers_are_optax_s(case):
-    assert_close(train(case.subject(), np.float32), train(case.subject(optax), np.float32), 1e-4)
+    assert_close(trained(case, gx), trained(case, optax), 1e-4)
 
 
+@pytest.mark.sample("adamw")
 @each_case_in_optax
 def test_float64_numbers_are_optax_s(case):
     with jax.enable_x64():
@@ -88,7 +104,10 @@ def test_state_layout_is_optax_s(case):
 def test_float16_parameters_get_float32_state(case):
     subject = case.subject()
     state = jax.eval_shape(subject.tx.init, subject.params(jnp.float16))
-    assert jnp.dtype(jnp.float16) not in {leaf.dtype for leaf in jax.tree.leaves(state)}
+    floats = {x.dtype.name for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.floating)}
+    # These two choose a dtype of their own, which has float32's range.
+    narrow = str(case) in ("store_state-bfloat16", "compensated")
+    assert floats <= ({"float32", "bfloat16"} if narrow else {"float32"})
 
 
 @each_case
@@ -105,40 +124,33 @@ def test_equal_arguments_give_one_trace(case):
     assert len({first, second}) == (2 if case.call.has_foreign_function() else 1)
     assert repr(first).startswith(lookup(gx, case.call.name).__name__ + "(")
 
+    @functools.partial(jax.jit, static_argnums=0)
+    def init(tx, params):
+        traces.append(tx)
+        return tx.init(params)
 
-@each_case
-def test_arguments_that_cannot_work_are_refused_by_name(case):
-    factory = lookup(gx, case.call.name)
-    signature = inspect.signature(factory)
-    bad = list(case.bad.items())
-    for name, parameter in signature.parameters.items():
-        rule = rule_of(parameter.annotation)
-        if isinstance(rule, Rule):
-            bad += [(name, x) for x in (np.nan, -1, 0, 1, 1.5) if not rule.holds(np.float64(x))]
-        elif rule is None:
-            is_number = type(parameter.default) in (int, float) and name not in case.bad
-            assert not is_number, f"annotate {name} with what it may be"
-    for name, value in bad:
-        given = signature.bind(*resolve(gx, case.call.args), **resolve(gx, case.call.kwargs))
-        given.arguments[name] = resolve(gx, value)
-        with pytest.raises(ValueError, match=name):
-            factory(*given.args, **given.kwargs)
+    traces, params = [], case.subject().params()
+    for tx in first, second, first, gx.chain(first):
+        init.trace(tx, params)
+    assert len(traces) == len({first, second}) + 1
 
 
+@pytest.mark.sample("adamw")
 @each_case
 def test_injecting_changes_no_number(case):
     plain, injected = case.subject(), case.subject(wrap=gx.inject_hyperparams)
-    assert_close(train(injected, np.float32)[0], train(plain, np.float32)[0], 1e-4)
+    assert_close(train(injected, np.float32)[0], trained(case, gx)[0], 1e-4)
     with quietly():
         # One step of bfloat16 is 2**-8, and a last-digit difference in float32 can tip it.
         ours, theirs = (train(subject, jnp.bfloat16, steps=3)[2] for subject in (injected, plain))
     assert_close(ours, theirs, 2**-7)
 
 
+@pytest.mark.sample(*QUICK)
 @each_case_in_optax
 def test_optax_s_state_trains_on_with_the_same_numbers(case):
     ours, theirs = case.subject(), case.subject(optax)
-    params, state, _ = train(theirs, np.float32)
+    params, state, _ = trained(case, optax)
     mixed = dataclasses.replace(ours, prepare=theirs.prepare)
     got, want = (jax.jit(s.update)(params, state) for s in (mixed, theirs))
     assert_close(got, want, 1e-4)

@@ -48,6 +48,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.sample("adam", "contrib.prodigy")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_optimizer_minimises_a_quadratic(name):
     tx = lookup(gx, name)(**SETTINGS.get(name, RATE))
@@ -108,6 +109,7 @@ WRAPPED = st.one_of(
 )
 
 
+@pytest.mark.full
 @given(WRAPPED, param_trees(max_leaves=3))
 def test_drawn_chains_get_optax_s_numbers_on_drawn_trees(recipe, params):
     def train(lib):
@@ -137,6 +139,7 @@ def nested(lib):
     return lib.MultiSteps(lib.chain(lib.clip(1.0), lib.partition(inner, by_rank)), 2)
 
 
+@pytest.mark.sample("nested-optax-graftax-through_flax")
 @pytest.mark.parametrize("store", [through_flax, through_orbax])
 @pytest.mark.parametrize(("saver", "loader"), [(optax, gx), (gx, optax)])
 @pytest.mark.parametrize(

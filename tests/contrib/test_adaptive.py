@@ -22,6 +22,7 @@ def with_loss(loss, params):
     return grads, {"value": value}
 
 
+@pytest.mark.sample("contrib.dowg")
 @pytest.mark.parametrize(
     "made",
     [
@@ -57,6 +58,7 @@ def test_zero_gradients_leave_the_estimate_alone(tx):
     assert state.estim_lr == np.float32(1e-6)
 
 
+@pytest.mark.sample("dog*")
 @pytest.mark.parametrize(
     "tx",
     [contrib.dog(), contrib.madgrad(0.1), contrib.prodigy(), contrib.schedule_free_sgd(0.1)],
@@ -96,6 +98,7 @@ def test_the_loss_must_be_one_number(tx):
         tx.update(P, tx.init(P), P, value=P)
 
 
+@pytest.mark.sample("prodigy*")
 @pytest.mark.parametrize(
     "tx",
     [

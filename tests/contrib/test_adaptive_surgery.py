@@ -38,6 +38,7 @@ def added(params):
     return {"w": params["w"][2:], "new": params["new"]}
 
 
+@pytest.mark.sample("dog*", "schedule_free*")
 @pytest.mark.parametrize(
     ("tx", "field"),
     [
@@ -77,6 +78,7 @@ def test_cocob_starts_a_new_entry_s_scale_at_eps():
 
 
 # The settings hold the global estimates still, so that a fresh run is comparable.
+@pytest.mark.sample("acprop*", "prodigy*")
 @pytest.mark.parametrize(
     "tx",
     [
@@ -103,6 +105,7 @@ def test_track_age_gives_new_entries_of_z_a_fresh_optimizer_s_first_step():
     assert_close(added(run(tx, new, state, steps=1)[1].z), fresh.z, rtol=1e-5)
 
 
+@pytest.mark.sample("acprop")
 @pytest.mark.parametrize("name", ["acprop", "ademamix", "adopt", "momo_adam", "prodigy"])
 def test_track_age_changes_nothing_without_growth(name):
     plain, aged = (getattr(contrib, name)(0.05, track_age=flag) for flag in (False, True))

@@ -13,6 +13,7 @@ from support.devices import make_mesh
 from support.training import make, run
 
 
+@pytest.mark.full
 def test_tensors_and_repeated_shapes_get_optax_s_numbers():
     shapes = {"conv": (2, 3, 4), "same": [(5, 4), (5, 4)], "thin": (1, 3), "plain": (3, 3)}
     results = []
@@ -30,6 +31,7 @@ def projected(lib, g, rank=2):
     return tx.update(g, tx.init(g))[0]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("shape", [(5, 3), (3, 5)])
 def test_derivatives_follow_the_subspace(shape):
     g, weights = make([shape, shape])
@@ -40,12 +42,14 @@ def test_derivatives_follow_the_subspace(shape):
     assert_close(ours, theirs)
 
 
+@pytest.mark.full
 def test_a_complex_gradient_of_low_rank_passes_whole():
     a, b, c, d = make([(4,), (4,), (3,), (3,)])
     g = jnp.outer(a + 1j * b, c + 1j * d)
     assert_close(projected(gx, [g, g.T], rank=1), [g, g.T])
 
 
+@pytest.mark.full
 def test_sharded_parameters_train_as_whole_ones():
     mesh = make_mesh((2, 2), ("x", "y"), (AxisType.Explicit,) * 2)
     tx, whole = gx.contrib.galore(0.05, 2), make([(8, 4), (8, 4), (4, 6)])
@@ -81,6 +85,7 @@ def test_the_projector_follows_the_longer_side_and_the_moments_the_shorter(train
     assert_close(after.base_optimizer_state.mu, want, 0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("axis", [0, 1])
 def test_permuting_an_axis_commutes_with_the_update(trained, axis):
     old, state = trained

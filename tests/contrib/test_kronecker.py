@@ -91,6 +91,7 @@ def all_gradients():
 precisions = pytest.mark.parametrize(("x64", "rtol"), [(False, 1e-4), (True, 1e-9)])
 
 
+@pytest.mark.sample("adam-0.9-False-*")
 @precisions
 @pytest.mark.parametrize(
     ("graft", "decay"), [("adam", 0.9), ("sgd", 1.0), (None, 0.9), (None, 1.0)]
@@ -104,6 +105,7 @@ def test_shampoo_follows_its_formulas(graft, decay, x64, rtol):
         assert_close(steps_of(tx, grads), want, rtol)
 
 
+@pytest.mark.sample("False-*")
 @precisions
 def test_soap_follows_its_formulas(x64, rtol):
     grads, tx = all_gradients(), scale_by_soap(0.95, 0.95, 1e-8, PERIOD, LARGEST)
@@ -117,6 +119,7 @@ def test_soap_without_rotations_is_adam():
     assert_close(steps_of(scale_by_soap(0.9, 0.99, max_precondition_dim=0), grads), want, 1e-5)
 
 
+@pytest.mark.full
 @both
 def test_an_ill_conditioned_problem_is_solved_far_sooner_than_by_adam(factory):
     rng = np.random.default_rng(0)
@@ -141,6 +144,7 @@ def test_an_ill_conditioned_problem_is_solved_far_sooner_than_by_adam(factory):
     assert best(factory) < best(gx.adam) / 10
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("factory", [scale_by_shampoo, scale_by_soap])
 def test_rank_deficient_sparse_zero_and_extreme_gradients_take_bounded_steps(factory):
     dense, row = gradients((6, 5), 40), np.arange(40)[:, None, None] * 7 % 11
@@ -160,6 +164,7 @@ def test_rank_deficient_sparse_zero_and_extreme_gradients_take_bounded_steps(fac
     assert steps["late"][15].any()
 
 
+@pytest.mark.full
 @both
 def test_each_size_is_factorized_in_one_place_however_many_layers_there_are(factory):
     def factorizations(layers):
@@ -174,6 +179,7 @@ def factors(state):
     return state[0].roots if hasattr(state[0], "roots") else state[0].bases
 
 
+@pytest.mark.full
 @both
 @pytest.mark.parametrize("rows", [[0, 1, 2, 3, -1, -1], [3, 0, 0, -1]], ids=["Resize", "Take"])
 def test_statistics_follow_their_axis_and_only_its_factor_is_computed_again(factory, rows):
@@ -202,6 +208,7 @@ def test_statistics_follow_their_axis_and_only_its_factor_is_computed_again(fact
         assert_close(q[:, -3:].T @ factor @ q[:, -3:], np.diag(values[-3:] ** -0.25), 1e-3)
 
 
+@pytest.mark.full
 @both
 def test_permuting_rows_commutes_with_the_next_update(factory):
     tx, order = factory(0.01, precondition_every=4), np.array([2, 0, 3, 1])
@@ -216,6 +223,7 @@ def test_permuting_rows_commutes_with_the_next_update(factory):
     assert cosine > (0.9 if factory is soap else 0.9999)
 
 
+@pytest.mark.full
 @both
 def test_stacking_sums_the_layers_statistics_and_unstacking_shares_them_out(factory):
     tx, stacked = factory(0.01), make({"all": (2, 4, 5)})
@@ -228,6 +236,7 @@ def test_stacking_sums_the_layers_statistics_and_unstacking_shares_them_out(fact
     assert not any(factor.any() for factor in jax.tree.leaves((factors(got), factors(back))))
 
 
+@pytest.mark.sample("soap")
 @both
 def test_an_axis_that_outgrows_the_cap_needs_a_drop(factory):
     tx, new = factory(0.01, max_precondition_dim=5), make({"w": (6, 5)})
@@ -245,6 +254,7 @@ def test_an_axis_that_outgrows_the_cap_needs_a_drop(factory):
     assert 0 < abs(tx.update(new, got, new)[0]["w"]).max() < 0.1
 
 
+@pytest.mark.full
 def test_shampoo_takes_gradients_whose_covariance_nearly_overflows():
     grads = np.random.default_rng(0).normal(size=(30, 64, 64))
     got, want = (steps_of(scale_by_shampoo(graft=None), grads * size) for size in (1e18, 1))
@@ -258,6 +268,7 @@ def test_adamw_s_moments_go_on_under_shampoo():
     assert gx.step_count(got) == 3
 
 
+@pytest.mark.full
 @both
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_sharded_training_gives_the_same_numbers(factory, kind):

@@ -21,6 +21,7 @@ def momentum(state):
     return state.inner_states["muon"].inner_state[0].mu
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "options",
     [
@@ -41,6 +42,7 @@ def test_tensors_and_repeated_shapes_get_optax_s_numbers(options):
     assert layout(results[0]) == layout(results[1])
 
 
+@pytest.mark.full
 def test_complex_matrices_get_optax_s_numbers():
     grads = make([(4, 3), (3, 4)])
     grads = [g + 1j * g[::-1] for g in grads]
@@ -57,6 +59,7 @@ def test_the_iteration_is_compiled_once_for_each_shape():
     assert products(12) == products(2) > 0
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 def test_sharded_parameters_train_as_whole_ones(kind):
     mesh = make_mesh((2, 2), ("x", "y"), (kind, kind))
@@ -90,6 +93,7 @@ def test_an_explicit_mesh_need_not_be_set():
     assert updates[0].sharding.is_equivalent_to(sharding, 2)
 
 
+@pytest.mark.sample("frobenius")
 @pytest.mark.parametrize("preconditioning", ["frobenius", "spectral", "aol", "schatten"])
 def test_the_size_of_the_gradient_does_not_matter(preconditioning):
     tx, g = gx.contrib.scale_by_muon(eps=0.0, preconditioning=preconditioning), make((3, 4))
@@ -98,6 +102,7 @@ def test_the_size_of_the_gradient_does_not_matter(preconditioning):
     assert not np.any(zero)
 
 
+@pytest.mark.full
 def test_16_bit_matrices_are_orthogonalized_in_float32():
     tx, g = gx.contrib.scale_by_muon(beta=0.0), (300 * make((4, 6))).astype(jnp.float16)
     assert_close(first_update(tx, g), first_update(tx, g.astype(jnp.float32)), 2**-10)
@@ -132,6 +137,7 @@ def test_other_mistakes_name_their_fix():
         gx.contrib.muon(0.1, "dion", ns_steps=3)
 
 
+@pytest.mark.full
 def test_a_grown_model_keeps_its_momentum_and_new_vectors_start_as_under_a_fresh_optimizer():
     tx = gx.contrib.muon(0.1, track_age=True)
     old, state = run(tx, make({"w": (3, 4), "b": (4,)}))

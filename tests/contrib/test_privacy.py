@@ -14,6 +14,7 @@ def aggregate(grads, clip=1.0, noise=0.0):
     return tx.update(grads, tx.init(None))[0]
 
 
+@pytest.mark.sample("*-float32")
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("value", [0.0, 300.0, 3e38, np.inf, np.nan])
 def test_no_example_moves_the_sum_by_more_than_the_clip(dtype, value):
@@ -28,6 +29,7 @@ def test_no_example_moves_the_sum_by_more_than_the_clip(dtype, value):
     assert float(gx.global_norm(moved)) == pytest.approx(float(value == 300), abs=2**-7)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_16_bit_results_are_the_float32_ones_rounded(dtype):
     grads = (100 + make((512, 64))).astype(dtype)
@@ -42,6 +44,7 @@ def test_the_noise_has_the_promised_size_and_is_new_for_each_leaf_and_step():
     np.testing.assert_allclose(np.cov(draws), 1.5**2 * np.eye(4), atol=0.15)
 
 
+@pytest.mark.full
 def test_an_empty_batch_still_gets_its_noise():
     assert_close(aggregate(jnp.zeros((0, 3)), noise=1.0), aggregate(jnp.zeros((1, 3)), noise=1.0))
 

@@ -55,6 +55,7 @@ def test_adafactor_is_finite_before_its_offset():
     assert jnp.isfinite(once(gx.adafactor(0.1, decay_offset=5), jnp.ones(2))).all()
 
 
+@pytest.mark.sample("adam")
 @pytest.mark.parametrize("name", ["adam", "adamw", "rmsprop", "adafactor", "lars", "sgd"])
 def test_complex_parameters_get_optax_s_numbers(name):
     params = jax.tree.map(jax.lax.complex, make({"w": (2, 3)}), make({"w": (2, 3)}, seed=1))
@@ -62,6 +63,7 @@ def test_complex_parameters_get_optax_s_numbers(name):
     assert_close(ours, theirs)
 
 
+@pytest.mark.full
 def test_a_step_runs_with_jit_disabled():
     tx, params = gx.chain(gx.clip_by_global_norm(1.0), gx.adamw(0.1)), make({"w": (2,)})
     with jax.disable_jit():

@@ -49,6 +49,7 @@ def through_optax(tx):
     return predict(params, X)
 
 
+@pytest.mark.sample("listed")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_stax_network_trains_through_the_triple_and_through_optax(name):
     tx = OPTIMIZERS[name]
@@ -72,6 +73,7 @@ def test_the_triple_passes_extra_arguments():
     assert get_params(update(0, jnp.float32(4), init(jnp.float32(4)), value=8.0)) == 2
 
 
+@pytest.mark.sample("polyak_sgd")
 @pytest.mark.parametrize("name", ["polyak_sgd", "lbfgs"])
 def test_extra_arguments_survive_nesting_either_way(name):
     ours, theirs = getattr(gx, name)(), getattr(optax, name)()

@@ -151,6 +151,7 @@ class Haiku(Functional):
 each_framework = pytest.mark.parametrize("framework", [Linen, Nnx, Equinox, Haiku])
 
 
+@pytest.mark.sample("accumulated-Linen", "accumulated-Nnx")
 @each_framework
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_training_matches_a_plain_loop(framework, name):
@@ -208,6 +209,7 @@ def test_the_rate_is_read_and_set_without_recompiling(framework):
     assert (run.traces, gx.step_count(run.state)) == (1, 3)
 
 
+@pytest.mark.full
 @each_framework
 def test_a_checkpoint_resumes_in_a_wider_model(framework, tmp_path):
     tx = gx.inject_hyperparams(gx.adamw)(gx.linear_schedule(0.1, 0.01, 9), track_age=True)
@@ -235,6 +237,7 @@ def test_a_checkpoint_resumes_in_a_wider_model(framework, tmp_path):
     assert_close(same.train().predict(), old.train().predict(), 0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["clipped", "accumulated"])
 def test_nnx_state_follows_the_sharding_names_of_its_parameters(name):
     with jax.set_mesh(make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)):

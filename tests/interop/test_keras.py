@@ -30,6 +30,7 @@ def fit(model, steps=STEPS, **options):
     return model
 
 
+@pytest.mark.sample("clipped")
 @pytest.mark.parametrize("tx", [*OPTIMIZERS.values(), NOISY], ids=[*OPTIMIZERS, "noisy"])
 def test_fit_matches_a_plain_loop(tx):
     model = network(tx)
@@ -38,6 +39,7 @@ def test_fit_matches_a_plain_loop(tx):
     assert model.optimizer.iterations == STEPS
 
 
+@pytest.mark.full
 def test_it_runs_eagerly_and_under_loss_scaling():
     tx = OPTIMIZERS["clipped"]
     eager, scaled = network(tx, run_eagerly=True), network()
@@ -46,6 +48,7 @@ def test_it_runs_eagerly_and_under_loss_scaling():
     assert_close([fit(model, 2)(X) for model in (eager, scaled)], [want, want], 1e-5)
 
 
+@pytest.mark.sample("m.keras-True")
 @pytest.mark.parametrize("built", [False, True])
 @pytest.mark.parametrize("file", ["m.weights.h5", "m.keras"])
 def test_state_survives_saving_and_loading(file, built, tmp_path):
@@ -146,6 +149,7 @@ def test_another_backend_gets_a_clear_error(monkeypatch):
         to_keras(gx.sgd(0.1))
 
 
+@pytest.mark.full
 def test_so_does_a_backend_that_is_not_installed():
     code = "import graftax as gx; gx.interop.to_keras(gx.sgd(0.1))"
     env = {**os.environ, "KERAS_BACKEND": "tensorflow"}

@@ -12,6 +12,7 @@ from support.devices import make_mesh
 CASES = [case for case in cases() if case.feed is gradients and "ookahead" not in str(case)]
 
 
+@pytest.mark.sample("adamw", "adafactor-all", "sm3", "partition", "MultiSteps")
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_state_keeps_its_structure(case):
     tx = case.subject().tx

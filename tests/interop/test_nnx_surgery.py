@@ -38,6 +38,7 @@ def frozen_body(params):
     return gx.tree.labels(params, {"{body,trunk}": "frozen"}, default="trained")
 
 
+@pytest.mark.sample("injected")
 @pytest.mark.parametrize(
     "tx",
     [

@@ -17,6 +17,7 @@ def with_eigenvalues(*values):
 MATRIX = with_eigenvalues(5.0, 2.0, 1.0, 0.1)
 
 
+@pytest.mark.sample("<lambda>[028]-False-*")
 @pytest.mark.parametrize(("x64", "tolerance"), [(False, 1e-4), (True, 1e-9)])
 @pytest.mark.parametrize(
     "solve",
@@ -47,6 +48,7 @@ def test_power_iteration_works_at_any_scale(size):
     assert_close(jnp.linalg.norm(vector), 1.0)
 
 
+@pytest.mark.full
 def test_roots_of_every_order_are_right_also_when_it_is_traced():
     orders = np.array([1, 2, 3, 5, 6, 12, 16])
     roots, errors = jax.vmap(gx.matrix_inverse_pth_root, (None, 0))(MATRIX, orders)
@@ -55,6 +57,7 @@ def test_roots_of_every_order_are_right_also_when_it_is_traced():
     assert errors.max() < 1e-5
 
 
+@pytest.mark.full
 def test_the_root_of_a_zero_matrix_is_that_of_its_ridge():
     assert_close(gx.matrix_inverse_pth_root(jnp.zeros((4, 4)), 2)[0], 1e11 * np.eye(4))
 
@@ -66,12 +69,14 @@ def test_nnls_meets_the_conditions_for_a_minimum():
     np.testing.assert_allclose(np.minimum(x, a.T @ (a @ x - b)), 0, atol=1e-4)
 
 
+@pytest.mark.full
 def test_nnls_takes_integers_zeros_and_no_columns():
     assert_close(gx.nnls(np.array([[2, 0], [0, 2]]), np.array([1, -1]), 9), np.array([0.5, 0]))
     assert gx.nnls(jnp.zeros((3, 2)), jnp.ones(3), 9).tolist() == [0, 0]
     assert gx.nnls(jnp.zeros((3, 0)), jnp.ones(3), 9).shape == (0,)
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("strict_promotion")
 @pytest.mark.parametrize(
     "solve",

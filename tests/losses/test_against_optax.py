@@ -31,6 +31,7 @@ def test_every_loss_has_a_case():
     assert gx.losses.convex_kl_divergence is gx.losses.generalized_kl_divergence
 
 
+@pytest.mark.sample("softmax_cross_entropy-default", "softmax_cross_entropy-masked")
 @every_case
 @settings(max_examples=12)
 @given(
@@ -41,6 +42,9 @@ def test_values_and_gradients_agree(case, x, y):
     assert_close(case.ours(x + JITTER, y), expected(case, x + JITTER, y), atol=5e-6)
 
 
+@pytest.mark.sample(
+    "softmax_cross_entropy-default", "softmax_cross_entropy-masked", "*integer_labels-default"
+)
 @every_case
 def test_values_and_gradients_agree_on_logits_of_ten_thousand(case):
     x, y = inputs(0)
@@ -58,6 +62,7 @@ def test_dice_loss_takes_probabilities_under_jit_too():
     assert_close(loss(x), jax.jit(optax.losses.dice_loss)(x, y))
 
 
+@pytest.mark.sample("False-softmax_cross_entropy-*")
 @every_case
 @pytest.mark.parametrize("x64", [False, True])
 def test_result_dtypes_agree(case, x64):
@@ -68,6 +73,7 @@ def test_result_dtypes_agree(case, x64):
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
 
 
+@pytest.mark.full
 def test_values_agree_in_float64():
     # JAX 0.10 reuses part of a trace of optax's ctc_loss that was made with x64 off.
     jax.clear_caches()

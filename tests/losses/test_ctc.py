@@ -86,6 +86,7 @@ def test_sequences_may_be_empty(frames, length, want):
     assert ours(logits, logits[..., 0], labels, 0 * labels)[0][0] == pytest.approx(want)
 
 
+@pytest.mark.full
 def test_second_derivatives_agree_with_optax():
     logits, *rest = batch(LOGITS, NONE, [1, 1])
 

@@ -27,6 +27,7 @@ def is_finite(tree):
     return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
 
 
+@pytest.mark.sample("softmax_cross_entropy-default", "cosine_similarity-default")
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_zeros_give_finite_values_and_gradients(case):
     zeros = np.zeros(SHAPE, np.float32)
@@ -34,6 +35,7 @@ def test_zeros_give_finite_values_and_gradients(case):
     assert is_finite(case.ours(inputs(0)[0] * 2500, zeros))
 
 
+@pytest.mark.sample("*-softmax_cross_entropy-masked")
 @pytest.mark.parametrize(
     "case",
     [c for c in CASES if c.variant == "masked" and c.name != "smooth_labels"],
@@ -47,6 +49,7 @@ def test_masked_entries_have_no_effect_whatever_they_hold(case, junk):
     assert not np.asarray(got[1])[~WHERE].any()
 
 
+@pytest.mark.sample("softmax*")
 @pytest.mark.parametrize(
     "loss",
     [
@@ -67,6 +70,7 @@ def test_a_mask_that_keeps_nothing_gives_zeros(loss):
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(result))
 
 
+@pytest.mark.sample("softmax_cross_entropy", "kl_divergence")
 @pytest.mark.parametrize(
     "loss",
     [
@@ -102,6 +106,7 @@ def test_an_infinite_logit_on_the_right_side_costs_nothing(loss):
     assert_close(with_gradients(loss, floats(INF, -INF), floats(1, 0)), (0, floats(0, 0)))
 
 
+@pytest.mark.full
 def test_a_nan_is_not_hidden():
     x, y = inputs(0)
     x[0, 0, 0] = np.nan
@@ -140,6 +145,7 @@ def test_cosine_does_not_depend_on_length(size):
     assert losses.cosine_similarity(floats(3, 4) * size, floats(1, 0)) == pytest.approx(0.6)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("degree", [1, 1.5, 3])
 def test_triplet_distances_are_norms_of_any_degree(degree):
     anchor, positive, negative = inputs(0)[0][0]
@@ -175,6 +181,7 @@ def test_fenchel_young_arguments_reach_the_maximum():
         assert got == pytest.approx(3 * np.log(2))
 
 
+@pytest.mark.sample("softmax*")
 @pytest.mark.parametrize(
     "name",
     [
@@ -199,6 +206,7 @@ def test_a_label_that_is_no_class_is_never_learned_as_one(name):
         loss(scores, labels)
 
 
+@pytest.mark.sample("softmax_cross_entropy-*")
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize(
     "loss",

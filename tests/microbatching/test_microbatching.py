@@ -90,6 +90,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sample("padding", "vmap")
 @pytest.mark.parametrize("name", CALLS)
 def test_results_are_optax_s(name):
     with jax.numpy_dtype_promotion("standard" if "own" in name else "strict"):
@@ -99,6 +100,7 @@ def test_results_are_optax_s(name):
     assert_close(got, want, 1e-5)
 
 
+@pytest.mark.sample("microbatch-1-False")
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize(("wrap", "size"), [(microbatch, 1), (micro_vmap, 1), (micro_vmap, None)])
 def test_bfloat16_results_are_rounded_only_once(wrap, size, x64):

@@ -69,6 +69,7 @@ def test_each_setting_is_its_row_of_the_table():
         opt_list.config(0).beta1 = 0.5
 
 
+@pytest.mark.sample("False-*-True")
 @pytest.mark.parametrize("long_warmup", [False, True])
 @pytest.mark.parametrize(("x64", "rtol"), [(False, 1e-4), (True, 1e-9)])
 def test_all_settings_follow_the_formulas_in_one_run(long_warmup, x64, rtol):
@@ -82,18 +83,21 @@ def test_all_settings_follow_the_formulas_in_one_run(long_warmup, x64, rtol):
     assert error.max() < rtol, np.argwhere(error >= rtol)
 
 
+@pytest.mark.full
 def test_a_known_index_builds_the_family_with_its_setting():
     for idx in range(1000):
         want = opt_list.nadamw_cosine(training_steps=TOTAL, **arguments(opt_list.config(idx)))
         assert opt_list.optimizer_for_idx(idx, TOTAL).update.recipe.built_as == want.update.recipe
 
 
+@pytest.mark.sample("0")
 @pytest.mark.parametrize("idx", [0, 1, 2, 7, max(range(1000), key=lambda i: ROWS[i]["beta2"])])
 def test_a_known_index_follows_the_formulas(idx):
     got = steps_of(opt_list.optimizer_for_idx(idx, TOTAL, long_warmup=idx == 7))
     assert_close(list(got.T), list(reference(opt_list.config(idx), idx == 7).T), 1e-4)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("long_warmup", [False, True])
 def test_every_schedule_follows_the_formula_over_a_long_run(long_warmup):
     total, steps = 100_000, np.array([0, 1, 7, 900, 20_000, 77_777, 99_999, 100_000, 10**9])
@@ -125,6 +129,7 @@ def test_training_needs_a_step(steps):
         opt_list.optimizer_for_idx(0, steps)
 
 
+@pytest.mark.full
 def test_a_traced_index_out_of_range_is_not_taken_for_another():
     def train(idx):
         return steps_of(opt_list.optimizer_for_idx(idx, TOTAL))

@@ -47,6 +47,7 @@ def test_lbfgs_solves_rosenbrock_s_problem():
     np.testing.assert_allclose(found, 1, atol=1e-4)
 
 
+@pytest.mark.sample("real-zoom")
 @each_search
 @pytest.mark.parametrize("start", [[-1.2, 1.0, -0.5], [0.5j, 1.0]], ids=["real", "complex"])
 def test_the_path_is_optax_s(search, start):
@@ -58,6 +59,7 @@ def test_the_path_is_optax_s(search, start):
         assert_close(ours, theirs, 1e-9)
 
 
+@pytest.mark.sample("<lambda>2")
 @pytest.mark.parametrize(
     "build",
     [
@@ -82,6 +84,7 @@ def test_hard_and_hopeless_searches_end_as_in_optax(build):
         np.testing.assert_allclose(got, want, rtol=1e-7, atol=1e-9)
 
 
+@pytest.mark.sample("backtracking")
 @each_search
 def test_a_search_that_failed_does_not_end_training(search):
     tx, param = search(gx), jnp.array(1.0)
@@ -115,6 +118,7 @@ def test_verbose_prints_the_step(factory, capsys):
     assert f"{factory}: step 1.0" in capsys.readouterr().out
 
 
+@pytest.mark.full
 def test_reverse_mode_follows_an_interpolated_step():
     def step_size(curvature):
         def loss(x):
@@ -127,12 +131,14 @@ def test_reverse_mode_follows_an_interpolated_step():
     assert_close(jax.jit(jax.value_and_grad(step_size))(4.0), (1 / 4, -1 / 16))
 
 
+@pytest.mark.full
 def test_the_cached_gradient_is_used_though_parameters_are_called_value_and_grad():
     params, state = minimise(gx, gx.lbfgs(), squares, make({"value": (2,), "grad": ()}), 2)
     cached = gx.value_and_grad_from_state(None)(params, state=state)
     assert_close(cached, jax.value_and_grad(squares)(params))
 
 
+@pytest.mark.full
 def test_a_loss_cached_in_16_bits_is_computed_again():
     params, state = minimise(gx, gx.lbfgs(), squares, make((3,)).astype(jnp.bfloat16), 1)
     value, _ = gx.value_and_grad_from_state(squares)(params, state=state)
@@ -157,6 +163,7 @@ def test_a_memory_of_another_length_is_refused():
         gx.scale_by_lbfgs(5).update(1.0, gx.scale_by_lbfgs(3).init(1.0), 1.0)
 
 
+@pytest.mark.sample("resized-zoom")
 @each_search
 @pytest.mark.parametrize("shapes", [{"w": (3,)}, {"w": (2,), "b": ()}], ids=["resized", "added"])
 def test_the_history_starts_again_when_the_model_changes(search, shapes):

@@ -348,6 +348,7 @@ CASES = [
 ]
 
 
+@pytest.mark.sample("adan", "lamb", "sm3", "contrib.acprop", "contrib.muon0")
 @pytest.mark.parametrize(("name", "arguments", "paper"), CASES)
 def test_the_path_is_the_paper_s(name, arguments, paper):
     # GaLore's decomposition is in single precision.

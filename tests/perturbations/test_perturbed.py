@@ -34,6 +34,7 @@ def with_derivatives(library, noise, use_baseline):
     return jax.jit(run)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("noise", "use_baseline"), [("Gumbel", True), ("Normal", False)])
 @settings(max_examples=20)
 @given(x=arrays(np.float32, 4, elements=st.floats(-3, 3, width=32)), seed=st.integers(0, 99))
@@ -47,6 +48,7 @@ def test_one_key_gives_the_values_and_derivatives_of_optax(noise, use_baseline, 
     assert_close(ours, theirs, atol=1e-5)
 
 
+@pytest.mark.sample("float32")
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_an_argmax_under_gumbel_noise_is_a_softmax_even_with_a_masked_logit(dtype):
     f = functools.partial(make_perturbed_fun(one_hot_argmax, 40_000, 1.0), KEY)
@@ -66,6 +68,7 @@ def test_derivatives_by_x_sigma_and_a_closure_are_those_of_the_expectation():
     assert_close(got, (6.0, 3.0, 1.25), rtol=0.05)
 
 
+@pytest.mark.full
 def test_a_baseline_that_is_not_finite_is_left_out():
     def run(use_baseline):
         f = make_perturbed_fun(lambda x: jnp.log(abs(x)), 8, use_baseline=use_baseline)

@@ -74,6 +74,7 @@ def test_every_projection_is_tested():
     assert {f"projection_{name}" for name in CALLS} == set(projections.__all__)
 
 
+@pytest.mark.sample("simplex")
 @every_projection
 @settings(max_examples=25)
 @given(x=points, scale=scales)
@@ -93,6 +94,7 @@ SETS = {
 }
 
 
+@pytest.mark.sample("simplex", "l1_ball")
 @pytest.mark.parametrize("name", SETS)
 @given(x=points, scale=scales | st.just(0.0))
 def test_the_result_is_in_the_set_and_no_point_of_the_set_is_nearer(name, x, scale):
@@ -102,6 +104,7 @@ def test_the_result_is_in_the_set_and_no_point_of_the_set_is_nearer(name, x, sca
     assert support(x - p, scale) - (x - p) @ p < 1e-4
 
 
+@pytest.mark.full
 @given(x=points, scale=scales)
 def test_spheres_are_reached_by_the_shortest_way(x, scale):
     p = project("l2_sphere", x, scale)
@@ -113,6 +116,7 @@ def test_spheres_are_reached_by_the_shortest_way(x, scale):
     assert np.linalg.norm(p - x) == pytest.approx(shortest, abs=1e-5)
 
 
+@pytest.mark.full
 @given(x=points, b=scales)
 def test_planes_are_reached_along_their_normal(x, b):
     p = project("hyperplane", x, b)
@@ -121,6 +125,7 @@ def test_planes_are_reached_along_their_normal(x, b):
     assert_close(project("halfspace", x, b), x if NORMAL @ x <= b else p, atol=1e-6)
 
 
+@pytest.mark.sample("*-simplex", "*-l2_ball")
 @every_projection
 @pytest.mark.parametrize("scale", [0.0, 1.0])
 def test_the_origin_and_a_scale_of_zero_give_finite_values_and_jacobians(name, scale):

@@ -107,6 +107,7 @@ def test_signature_is_that_of_optax(name):
     assert described(schedules) == described(optax.schedules)
 
 
+@pytest.mark.sample("float32-exponential_decay")
 @pytest.mark.parametrize("name", ARGUMENTS)
 @settings(max_examples=25, deadline=None)
 @given(data=st.data())
@@ -123,6 +124,7 @@ def test_a_root_follows_optax_and_then_ends_exactly():
     assert ours(47) == 2
 
 
+@pytest.mark.full
 @settings(max_examples=15, deadline=None)
 @given(
     ramps=st.lists(ARGUMENTS["linear_schedule"], min_size=1, max_size=3),

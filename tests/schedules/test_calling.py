@@ -40,6 +40,7 @@ def assert_close(actual, expected, rtol=1e-5):
     np.testing.assert_allclose(actual, expected, rtol=rtol, atol=1e-12)
 
 
+@pytest.mark.sample("warmup_cosine", "piecewise")
 @every_schedule
 def test_every_way_of_calling_gives_the_same_values(make):
     schedule = make(2.0)
@@ -49,6 +50,7 @@ def test_every_way_of_calling_gives_the_same_values(make):
         assert_close(jax.jit(jax.vmap(schedule))(STEPS), expected)
 
 
+@pytest.mark.sample("False-uint8", "True-int64")
 @pytest.mark.parametrize("dtype", ["uint8", "uint32", "int64", "bfloat16", "float32"])
 @pytest.mark.parametrize("x64", [False, True])
 def test_steps_may_have_any_dtype(dtype, x64):
@@ -58,6 +60,7 @@ def test_steps_may_have_any_dtype(dtype, x64):
         assert_close(schedule(STEPS.astype(jnp.dtype(dtype))), expected)
 
 
+@pytest.mark.sample("warmup_cosine", "piecewise")
 @every_schedule
 def test_values_may_be_traced_and_have_finite_gradients(make):
     def total(value, steps):
@@ -69,6 +72,7 @@ def test_values_may_be_traced_and_have_finite_gradients(make):
     assert np.isfinite(by_step).all()
 
 
+@pytest.mark.sample("warmup_cosine", "piecewise")
 @every_schedule
 def test_the_last_value_holds_to_the_end_of_int32(make):
     schedule = make(2.0)

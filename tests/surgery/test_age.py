@@ -29,6 +29,7 @@ def grown(params, shapes):
     return {k: pad(params[k], x) if k in params else x for k, x in make(shapes, seed=1).items()}
 
 
+@pytest.mark.sample("adam-*")
 @pytest.mark.parametrize("switched_on_late", [False, True])
 @pytest.mark.parametrize("factory", FAMILY)
 def test_new_entries_move_as_if_fresh_and_old_ones_as_before(factory, switched_on_late):

@@ -54,6 +54,7 @@ def through_npz(state, folder):
     return np.load(folder / "state.npz")
 
 
+@pytest.mark.sample("*-injected")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("store", [through_orbax, through_msgpack, through_safetensors])
 def test_a_raw_checkpoint_migrates_as_the_live_state_does(store, name, tmp_path):

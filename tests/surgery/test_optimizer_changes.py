@@ -37,6 +37,7 @@ SAME_NUMBERS = {
 }
 
 
+@pytest.mark.sample("inject", "multi_steps", "partition", "aged")
 @pytest.mark.parametrize("name", SAME_NUMBERS)
 def test_moments_and_schedule_go_on_into_a_wrapper_and_back(name):
     plain, wrapped = gx.adam(RAMP), SAME_NUMBERS[name]()

@@ -78,6 +78,7 @@ def reports(params, other):
     return gx.describe(state), gx.diff(state, (gx.TraceState(other), ())), caught.value, plan
 
 
+@pytest.mark.full
 def test_reports_stay_short_at_100_000_leaves():
     leaf = jax.ShapeDtypeStruct((8,), "float32")
     names = ["".join(chr(97 + int(digit)) for digit in str(i)) for i in range(50_000)]

@@ -134,6 +134,7 @@ def test_sizes_that_the_mesh_does_not_divide_are_refused_by_name(mesh):
         gx.plan_migration(ADAM, ADAM.init(old), old, embed((7, 4), P("model")), Resize("embed"))
 
 
+@pytest.mark.sample("Auto-adamw", "Explicit-adafactor")
 @pytest.mark.parametrize(
     "tx",
     [ADAM, ADAFACTOR, gx.sm3(0.1), gx.contrib.muon(0.1), gx.lbfgs(), gx.flatten(gx.adam(0.1))],
@@ -151,6 +152,7 @@ def test_split_state_trains_as_on_one_device_and_keeps_its_shardings(mesh, tx):
     assert_close(got, jitted_step(tx, *jitted_step(tx, whole(), tx.init(whole()))), atol=1e-6)
 
 
+@pytest.mark.sample("Explicit-adam")
 @pytest.mark.parametrize("tx", [gx.adam(0.1), gx.sm3(0.1)], ids=["adam", "sm3"])
 def test_an_eager_step_keeps_the_shardings(mesh, tx):
     params, state = trained_on(mesh, tx, shard_over="data")
@@ -178,6 +180,7 @@ def test_a_callback_ahead_of_a_link_that_needs_auto_axes_runs_once():
     assert calls == [1]
 
 
+@pytest.mark.sample("*-lion*")
 @pytest.mark.parametrize("tx", [ADAM, gx.lion(0.1), gx.rmsprop(0.1, momentum=0.9)], ids=repr)
 def test_an_elementwise_update_needs_no_collective(mesh, tx):
     def text(tx):
@@ -205,6 +208,7 @@ def test_setting_values_keeps_the_shardings_and_the_compiled_step(mesh):
         assert gx.hyperparams(new)["learning_rate"] == 0.5
 
 
+@pytest.mark.sample("Auto-pad-adamw-data", "Explicit-gather-adafactor-*")
 @pytest.mark.parametrize("shard_over", [None, "data"])
 @pytest.mark.parametrize("tx", [ADAM, ADAFACTOR], ids=["adamw", "adafactor"])
 @pytest.mark.parametrize("edit", [Resize("w"), Take("w", [7, 0, -1, 3] * 4)], ids=["pad", "gather"])
@@ -327,6 +331,7 @@ def test_packed_stacks_follow_their_rows_and_train_as_on_one_device(mesh):
     assert_close(got, jitted_step(tx, plain, tx.init(plain)))
 
 
+@pytest.mark.full
 def test_a_prng_key_lives_on_a_mesh_with_both_kinds_of_axes():
     mesh = make_mesh((2, 2), ("data", "model"), (AxisType.Auto, AxisType.Explicit))
     tx = gx.chain(gx.add_noise(0.1, 0.5, key=1), ADAM)
@@ -340,6 +345,7 @@ def test_a_prng_key_lives_on_a_mesh_with_both_kinds_of_axes():
     assert_close(got, gx.migrate(tx, trained(tx), whole(), whole(10), Resize("w")))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("tx", [gx.adam(0.1), gx.flatten(gx.adam(0.1))], ids=["adam", "flatten"])
 def test_a_sharded_step_can_be_scanned_and_differentiated(mesh, tx):
     @jax.jit

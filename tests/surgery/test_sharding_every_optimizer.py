@@ -28,6 +28,7 @@ def types(tree):
     return [(x.shape, x.dtype, jax.typeof(x).sharding) for x in jax.tree.leaves(tree)]
 
 
+@pytest.mark.sample("adamw", "adafactor-all", "sm3", "packed", "lbfgs")
 @pytest.mark.parametrize("case", cases(), ids=str)
 def test_a_step_keeps_the_shardings_of_parameters_and_split_state(case):
     subject = case.subject()

@@ -4,11 +4,13 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from support.compare import assert_close
 from surgery import sharding_worker
 
 
+@pytest.mark.full
 def test_two_processes_train_save_grow_and_resume_as_one_does(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

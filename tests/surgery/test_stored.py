@@ -54,6 +54,7 @@ def test_migrate_converts_both_ways_mid_run(dtype):
     assert ("inner_state/0/nu/w/block_scales" in converted) == (dtype == "int8")
 
 
+@pytest.mark.sample("inner0")
 @pytest.mark.parametrize("inner", [ADAM, gx.flatten(gx.adam(0.01)), gx.adafactor(0.01, 100)])
 def test_edits_on_codes_are_those_on_their_values(inner):
     tx, new = gx.store_state(inner, "int8"), make(NEW)
@@ -103,6 +104,7 @@ WRAPPED = {
 }
 
 
+@pytest.mark.sample("*-int8")
 @pytest.mark.parametrize("name", WRAPPED)
 @pytest.mark.parametrize("store", [through_orbax, through_msgpack, through_safetensors])
 def test_a_raw_checkpoint_migrates_as_the_live_state_does(store, name, tmp_path):
@@ -113,6 +115,7 @@ def test_a_raw_checkpoint_migrates_as_the_live_state_does(store, name, tmp_path)
     assert_equal(gx.migrate(tx, raw, old, new, Resize("w")), want)
 
 
+@pytest.mark.sample("int8")
 @pytest.mark.parametrize("name", WRAPPED)
 def test_training_goes_on_exactly_after_orbax(name, tmp_path):
     tx = WRAPPED[name]
@@ -124,6 +127,7 @@ def test_training_goes_on_exactly_after_orbax(name, tmp_path):
     assert_equal(run(tx, params, restored, 2), run(tx, params, state, 2))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", WRAPPED)
 def test_an_nnx_optimizer_grows(name):
     def layer(rows):
@@ -140,6 +144,7 @@ def test_an_nnx_optimizer_grows(name):
     assert gx.step_count(optimizer.opt_state) == 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("name", ["int8", "bfloat16", "compensated"])
 @pytest.mark.parametrize("spec", [P("model"), P(None, ("data", "model"))], ids=str)
@@ -160,6 +165,7 @@ def test_blocks_lie_within_shards_so_a_step_needs_no_collective(kind, name, spec
         assert_close(plain(jax.device_get(got), make({"w": M})), want, ONE_CODE)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_split_codes_grow_on_their_mesh_even_where_blocks_straddle_shards(kind):
     mesh = make_mesh((3, 1), ("data", "model"), (kind,) * 2)

@@ -34,6 +34,7 @@ def old_run(tx):
     return params, gx.set_step_count(state, 10_000)
 
 
+@pytest.mark.sample("adabelief", "adamax")
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_new_rows_columns_and_leaves_move_as_if_fresh_and_old_ones_as_before(name):
     factory = functools.partial(getattr(gx, name), 0.01)

@@ -53,6 +53,7 @@ def test_a_scalar_s_distance_update_is_a_scalar():
     assert_close(updates_for(gx.scale_by_distance_over_gradients(0.5), [jnp.float32(3)]), [2.0])
 
 
+@pytest.mark.sample("sm3*")
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -73,6 +74,7 @@ def test_further_options_and_ranks_give_optax_s_numbers(name, options):
     assert_close(ours, theirs)
 
 
+@pytest.mark.sample("adan")
 @pytest.mark.parametrize(
     "name",
     ["adabelief", "adagrad", "adamax", "adan", "amsgrad", "lion", "novograd", "radam", "yogi"],

@@ -11,6 +11,7 @@ from support.training import make
 PER_EXAMPLE = ["per_example_global_norm_clip", "per_example_layer_norm_clip"]
 
 
+@pytest.mark.sample("shape2-*", "shape9-*")
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [

@@ -60,6 +60,7 @@ def assert_same(got, want, rtol=1e-5):
     assert_close(got, want, rtol)
 
 
+@pytest.mark.sample("add", "add_scale", "vdot", "moment", "casts")
 @pytest.mark.parametrize("name", [*ANY_DTYPE, *REAL_ONLY])
 def test_real_trees_give_optax_s_numbers_and_dtypes(name):
     call, x, y = {**ANY_DTYPE, **REAL_ONLY}[name], drawn(0), drawn(1)
@@ -68,6 +69,7 @@ def test_real_trees_give_optax_s_numbers_and_dtypes(name):
     assert_same(got, call(optax.tree, x, y))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.complex64, 1e-4), (np.float64, 1e-12)])
 def test_complex_and_float64_trees_give_optax_s_numbers_under_jit(dtype, rtol):
     def everything(t, x, y):

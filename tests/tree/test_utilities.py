@@ -21,6 +21,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sample("norm", "incremental")
 @pytest.mark.parametrize("name", CALLS)
 def test_values_and_gradients_are_optax_s(name):
     def run(module):
