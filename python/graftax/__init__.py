@@ -232,6 +232,8 @@ from graftax.tree import (
 )
 from graftax.tree import map_params as tree_map_params
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AdaptiveGradClipState",
     "AddDecayedWeightsState",

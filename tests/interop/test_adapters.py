@@ -84,8 +84,7 @@ def test_extra_arguments_survive_nesting_either_way(name):
     )
     assert_close(through_optax(inside), want, 1e-3)
     assert_close(through_optax(outside), want, 1e-5)
-    with pytest.raises((TypeError, ValueError), match="value"):
-        through_optax(optax.chain(ours))
+    assert_close(through_optax(optax.chain(ours)), want, 1e-3)
 
 
 def test_each_direction_gives_its_library_s_class_and_a_round_trip_changes_nothing():

@@ -1,3 +1,4 @@
+import copy
 import os
 import subprocess
 import sys
@@ -102,10 +103,74 @@ def test_keras_s_callbacks_set_an_injected_rate():
     assert_close(fit(model, 3, callbacks=[halve])(X), want, 1e-5)
     assert model.optimizer.learning_rate == 0.5 / 8
 
-    plain = fit(network(gx.sgd(0.5)), 1)
-    assert plain.optimizer.learning_rate == 0.5
-    with pytest.raises(KeyError, match="inject_hyperparams"):
-        plain.optimizer.learning_rate = 0.1
+
+def kernels(params):
+    return gx.tree.mask(params, "**/kernel")
+
+
+RATED = {
+    "plain": lambda rate: gx.chain(gx.clip(9.0), gx.adamw(rate, mask=lambda p: kernels(p))),
+    "injected": lambda rate: gx.inject_hyperparams(gx.adamw)(rate, mask=kernels),
+}
+
+
+def eager_step(optimizer, variable):
+    before = variable.numpy()
+    optimizer.apply([jnp.ones(())], [variable])
+    return float(variable - before)
+
+
+@pytest.mark.parametrize("make", RATED.values(), ids=RATED)
+def test_the_rate_is_read_and_set_at_any_time_as_keras_s_own_is(make):
+    seen = []
+    for optimizer in to_keras(make(0.5)), keras.optimizers.AdamW(0.5, 1e-4, epsilon=1e-8):
+        variable, rate = keras.Variable(0.0, name="kernel"), optimizer.learning_rate
+        seen.append([float(rate)])
+        optimizer.learning_rate = 0.25
+        seen[-1] += [rate.numpy().item(), eager_step(optimizer, variable)]
+        optimizer.learning_rate.assign(rate / 2)
+        seen[-1] += [float(rate), eager_step(optimizer, variable)]
+    assert seen[0] == pytest.approx(seen[1], 1e-4)
+    assert seen[0] == pytest.approx([0.5, 0.25, -0.25, 0.125, -0.125], 1e-4)
+
+
+def test_a_rate_that_cannot_be_set_says_why():
+    scheduled = to_keras(gx.sgd(gx.linear_schedule(0.5, 0.0, 4)))
+    assert float(scheduled.learning_rate) == 0.5
+    with pytest.raises(ValueError, match="follows a schedule"):
+        scheduled.learning_rate = 0.1
+    rprop = to_keras(gx.rprop(0.5))
+    rprop.build([keras.Variable(0.0)])
+    with pytest.raises(KeyError, match="that its update reads"):
+        rprop.learning_rate = 0.1
+
+
+def test_keras_s_options_act_as_on_its_own_optimizers():
+    optimizer = to_keras(gx.sgd(1.0), clipnorm=0.25, gradient_accumulation_steps=2)
+    variable = keras.Variable(0.0)
+    assert [eager_step(optimizer, variable) for _ in range(2)] == [0, -0.25]
+    with pytest.raises(TypeError, match="takes no weight_decay"):
+        to_keras(gx.sgd(1.0), weight_decay=0.1)
+
+
+def test_a_deep_copy_trains_on_with_the_state_the_options_and_the_rate_that_was_set():
+    model = network()
+    model.compile(to_keras(RATED["plain"](0.1), clipvalue=0.01), loss="mse")
+    halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+    twin = copy.deepcopy(fit(model, 2, callbacks=[halve]))
+    assert float(twin.optimizer.learning_rate) == pytest.approx(0.025)
+    assert_close(fit(twin, 2)(X), fit(model, 2)(X), 0)
+
+
+def test_weights_bring_a_rate_only_if_it_was_set(tmp_path):
+    saved, loaded, file = network(gx.sgd(0.5)), network(gx.sgd(0.25)), tmp_path / "m.weights.h5"
+    for model in saved, loaded:
+        model.optimizer.build(model.trainable_variables)
+    for rate, then in (0.5, 0.25), (0.125, 0.125):
+        saved.optimizer.learning_rate = rate
+        saved.save_weights(file)
+        loaded.load_weights(file)
+        assert float(loaded.optimizer.learning_rate) == then
 
 
 def test_patterns_match_the_variables_paths():

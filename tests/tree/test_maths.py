@@ -195,7 +195,7 @@ def test_a_none_update_gives_a_none_moment():
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        ({"a": {"w": np.ones((1, 4))}}, r"'a/w'.*\(3, 4\).*\(1, 4\)"),
+        ({"a": {"w": np.ones((2, 4))}}, r"'a/w'.*\(3, 4\).*\(2, 4\)"),
         ({"a": {"w": None}}, "'a/w'.*None"),
         ({"a": {"w": [1.0]}}, "'a/w'.*list"),
         ({"a": {"v": np.ones((3, 4))}}, "'a/w'.*'a/v'"),
@@ -209,7 +209,8 @@ def test_trees_that_disagree_raise_with_the_path(name, other, message):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: gx.tree.add([1.0], [np.ones(3)], [np.ones(1)]), r"other_trees\[0\]"),
+        (lambda: gx.tree.add([1.0], [np.ones(3)], [np.ones(2)]), r"other_trees\[0\]"),
+        (lambda: gx.tree.vdot([np.ones(3)], [np.ones(1)]), r"\(3,\).*\(1,\)"),
         (lambda: gx.tree.vdot([np.ones(3)], [1.0]), r"\(3,\).*\(\)"),
         (lambda: gx.tree.cast_like({"a": 1.0}, {"a": [np.ones(1)]}), "'a'"),
         (lambda: gx.tree.norm([], 3), "ord must"),

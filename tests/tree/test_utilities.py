@@ -88,8 +88,8 @@ def test_log_prob_is_finite_at_extreme_scales(log_scale):
         (lambda: gx.safe_norm(X, -1.0), "min_norm"),
         (lambda: gx.safe_root_mean_squares(X, -1.0), "min_rms"),
         (lambda: gx.periodic_update(X, X, 1, 0), "update_period"),
-        (lambda: gx.periodic_update({"w": X}, {"w": X[:1]}, 1, 2), "'w'"),
-        (lambda: gx.incremental_update({"w": X}, {"w": X[:1]}, 0.1), "'w'"),
+        (lambda: gx.periodic_update({"w": np.ones(3)}, {"w": np.ones(2)}, 1, 2), "'w'"),
+        (lambda: gx.incremental_update({"w": np.ones(3)}, {"w": np.ones(2)}, 0.1), "'w'"),
     ],
 )
 def test_bad_input_is_named(call, message):

@@ -1,18 +1,21 @@
 """Line trees up leaf by leaf, or say where they disagree."""
 
 import contextlib
+import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from graftax._core.errors import first_few
-from graftax._core.types import MaskedNode, PyTree
+from graftax._core.types import MaskedNode, PyTree, Updates
 from graftax._native import Structure, leaves_with_keys
 
-_FIX = (
-    "If the model has changed, carry the state over with "
+_MIGRATE = (
+    " If the model has changed, carry the state over with "
     "gx.migrate(tx, state, old_params, new_params)."
 )
 
@@ -22,6 +25,8 @@ class Columns:
 
     None counts as a leaf of the reference, whatever the other trees have there: Equinox's
     gradients have None where the model has functions or frozen layers.
+
+    Errors call the trees by their names. That of a state, or of a field, starts with "the state".
     """
 
     def __init__(self, name: str, reference: PyTree) -> None:
@@ -40,6 +45,7 @@ class Columns:
             return list(self.structure.flatten_up_to(own))
         except (ValueError, TypeError):
             # JAX's message prints whole subtrees.
+            refuse_sparse(self.name, self.tree(self.leaves), tree)
             raise ValueError(self._structure_message(name, tree)) from None
 
     def alike(self, name: str, tree: PyTree) -> list[Any]:
@@ -49,6 +55,13 @@ class Columns:
             if own is not None and other is not None and shape_of(own) != shape_of(other):
                 raise self.mismatch(i, name, other)
         return found
+
+    def by_path(self, tree: PyTree) -> list[Any] | None:
+        """As `of`, whatever the containers of `tree`. None if its leaves have other paths."""
+        found = dict(zip(*leaves_with_keys(tree), strict=True))
+        keys = leaves_with_keys(self.tree(range(len(self.leaves))))[0]
+        needed = {key for key, leaf in zip(keys, self.leaves, strict=True) if leaf is not None}
+        return list(map(found.get, keys)) if needed <= found.keys() <= set(keys) else None
 
     def tree(self, leaves: Sequence[Any]) -> PyTree:
         """Put one value per leaf into the reference's structure."""
@@ -62,8 +75,11 @@ class Columns:
         """The error for a leaf of the tree `name` that does not fit the reference's."""
         return ValueError(
             f"At {self.paths()[index] or '(the root)'!r}, {self.name} has "
-            f"{_shapes(self.leaves[index])} but {name} has {_shapes(found)}. {_FIX}"
+            f"{_shapes(self.leaves[index])} but {name} has {_shapes(found)}.{self._fix(name)}"
         )
+
+    def _fix(self, other: str) -> str:
+        return _MIGRATE if any(name.startswith("the state") for name in (self.name, other)) else ""
 
     def _structure_message(self, name: str, tree: PyTree) -> str:
         ours, theirs = Columns(self.name, self.tree(self.leaves)), Columns(name, tree)
@@ -78,7 +94,9 @@ class Columns:
             if extra:
                 parts.append(f"only {have.name} has {first_few(extra)}")
         if parts:
-            return f"{self.name} and {name} differ in structure: {'; '.join(parts)}. {_FIX}"
+            return (
+                f"{self.name} and {name} differ in structure: {'; '.join(parts)}.{self._fix(name)}"
+            )
         a, b, index = ours.structure, theirs.structure, 0
         while a.node_data() == b.node_data() and len(a.children()) == len(b.children()):
             for child_a, child_b in zip(a.children(), b.children(), strict=True):
@@ -92,7 +110,7 @@ class Columns:
         return (
             f"{self.name} and {name} have the same leaves in different containers: near {near!r}, "
             f"a {_node_type(a)} against a {_node_type(b)}. Give both the same container types, "
-            f"static fields and masks. {_FIX}"
+            f"static fields and masks.{self._fix(name)}"
         )
 
 
@@ -105,6 +123,55 @@ def refuse_broadcast(link: str, name: str, before: PyTree, after: PyTree) -> Non
             stretched = all(m in (1, n) for m, n in zip(had, has, strict=True))
             if stretched and old.structure == new.structure:
                 raise old.mismatch(i, f"the result of {link}", b)
+
+
+def with_zeros_spread(result: Updates, updates: Updates, params: PyTree) -> Updates:
+    """A user's `result`, with an array in place of each plain `0.0` that freezes a leaf."""
+    given = Columns("updates", result)
+    zeros = [i for i, x in enumerate(given.leaves) if isinstance(x, int | float) and x == 0]
+    # The updates may be those of several examples.
+    likes = zeros and (given.by_path(params) or given.by_path(updates))
+    if not likes:
+        return result
+    for i in zeros:
+        if shape_of(likes[i]):
+            given.leaves[i] = jnp.zeros_like(likes[i])
+    return given.tree(given.leaves)
+
+
+def refuse_sparse(name: str, tree: PyTree, dense: PyTree) -> None:
+    """Raise if `tree` has a sparse array, and `dense`, which it should be like, has none there."""
+    if (module := sys.modules.get("jax.experimental.sparse")) is None:
+        return
+
+    def is_sparse(node: Any) -> bool:
+        return isinstance(node, module.JAXSparse)
+
+    def sparse_paths(tree: PyTree) -> set[str]:
+        flags = jax.tree.map(is_sparse, tree, is_leaf=is_sparse)
+        leaves = jax.tree.leaves(flags)
+        return set(itertools.compress(leaf_paths(flags), leaves)) if any(leaves) else set()
+
+    if paths := (found := sparse_paths(tree)) and sorted(found - sparse_paths(dense)):
+        raise TypeError(
+            f"{name} has a sparse array at {first_few([repr(p or '(the root)') for p in paths])}, "
+            "but the parameter is dense. Convert the gradient with its .todense()."
+        )
+
+
+def refuse_non_arrays(params: PyTree) -> None:
+    """Raise if a leaf is neither an array nor a number."""
+    keys, leaves = leaves_with_keys(params)
+    odd = [
+        f"{'/'.join(path) or '(the root)'!r} (a {type(leaf).__name__})"
+        for path, leaf in zip(keys, leaves, strict=True)
+        if shape_of(leaf) is None
+    ]
+    if odd:
+        raise TypeError(
+            f"init needs arrays, but the parameters have {first_few(odd)}. Put None in the place "
+            "of each. For an Equinox model, pass eqx.filter(model, eqx.is_array)."
+        )
 
 
 def refuse_oversized(tree: PyTree) -> None:

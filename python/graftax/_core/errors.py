@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 class PrecisionWarning(UserWarning):
@@ -27,6 +28,16 @@ class MissingArgumentError(ValueError, TypeError):
     def __str__(self) -> str:
         _, what, call = self.args
         return f"{' in '.join(self.route)} needs {what}. Call {call}."
+
+
+def only_loss(result: Any, source: str) -> Any:
+    """What a user's loss function, `source`, returned, unless that holds more than the loss."""
+    if isinstance(result, tuple | list | dict):
+        raise TypeError(
+            f"{source} must give the loss alone, but gave a {type(result).__name__} of "
+            f"{len(result)}. Leave the rest out, as in lambda params: loss_and_aux(params)[0]."
+        )
+    return result
 
 
 def first_few(items: Sequence[str], limit: int = 5) -> str:

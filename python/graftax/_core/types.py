@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from jax.typing import ArrayLike
 
+from graftax._core.namesakes import PassesForOptax
+
 PyTree: TypeAlias = Any
 Params: TypeAlias = Any
 Updates: TypeAlias = Any
@@ -45,16 +47,20 @@ class TransformUpdateExtraArgsFn(Protocol):
         """Return the transformed updates and the next state."""
 
 
-class GradientTransformation(NamedTuple):
-    """A pair of pure functions.
+class _Pair(NamedTuple):
+    init: Callable[..., OptState]
+    update: Callable[..., tuple[Updates, OptState]]
+
+
+class GradientTransformation(PassesForOptax, _Pair):
+    """A pair of pure functions. Where optax is imported, it is an instance of optax's class too.
 
     Attributes:
         init: `init(params) -> state`.
         update: `update(updates, state, params=None) -> (updates, state)`.
     """
 
-    init: Callable[..., OptState]
-    update: Callable[..., tuple[Updates, OptState]]
+    __slots__ = ()
 
     def __repr__(self) -> str:
         made_by = getattr(self.update, "recipe", None)
@@ -76,8 +82,14 @@ class EmptyState(NamedTuple):
     """The state of a transformation that remembers nothing."""
 
 
-class MaskedNode(NamedTuple):
+class _Nothing(NamedTuple):
+    pass
+
+
+class MaskedNode(PassesForOptax, _Nothing):
     """Stands in a slot for a parameter that is masked out. It has no leaves."""
+
+    __slots__ = ()
 
 
 def init_empty_state(params: Params) -> EmptyState:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from graftax._core.align import Columns
+from graftax._core.errors import only_loss
 from graftax._core.factory.arguments import (
     Decay,
     Dtype,
@@ -102,7 +103,7 @@ def hutchinson_estimator_diag_hessian(random_seed: Any = None) -> GradientTransf
         def filled(trained: dict[int, Array]) -> Params:
             return given.tree([trained.get(i, p) for i, p in enumerate(weights)])
 
-        gradient = jax.grad(lambda trained: obj_fn(filled(trained)))
+        gradient = jax.grad(lambda trained: only_loss(obj_fn(filled(trained)), "obj_fn"))
         _, products = jax.jvp(gradient, ({i: weights[i] for i in probes},), (probes,))
         return _diagonal(updates, filled(probes), filled(products)), HutchinsonState(later)
 

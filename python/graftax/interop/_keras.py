@@ -9,12 +9,18 @@ from graftax.combinators._foreign import as_own
 _BACKENDS = ("tensorflow", "torch", "openvino")
 
 
-def to_keras(tx: GradientTransformation, *, name: str | None = None) -> Any:
+def to_keras(tx: GradientTransformation, *, name: str | None = None, **options: Any) -> Any:
     """`tx` as a Keras 3 optimizer, for the JAX backend.
 
     Once it is built, the optimizer has `params`, an ordered dict from each variable's `path` to its
-    value, and a `state` that can be read and assigned. Its `learning_rate` is the one in
-    `gx.hyperparams`, and can be set, by Keras's callbacks too, if it is injected.
+    value, and a `state` that can be read and assigned. Its `learning_rate` can be read, and can be
+    set, by Keras's callbacks too, if `tx` has one and that is no schedule.
+
+    Args:
+        tx: The transformation.
+        name: The optimizer's name.
+        **options: What all Keras optimizers take, such as `clipnorm` or `use_ema`. The rate and the
+            weight decay are those of `tx`.
 
     Raises:
         RuntimeError: Keras runs on another backend.
@@ -28,6 +34,11 @@ def to_keras(tx: GradientTransformation, *, name: str | None = None) -> Any:
         4
     """
     own = as_own(tx, "to_keras")
+    for option in options.keys() & {"learning_rate", "weight_decay"}:
+        raise TypeError(
+            f"to_keras takes no {option}. Give it to the transformation, as in "
+            "to_keras(gx.adamw(learning_rate=1e-3, weight_decay=1e-2))."
+        )
     try:
         backend = require("keras", extra="keras", needed_by="to_keras").backend.backend()
     except ModuleNotFoundError as error:
@@ -42,4 +53,4 @@ def to_keras(tx: GradientTransformation, *, name: str | None = None) -> Any:
         )
     from graftax.interop._keras_optimizer import GraftaxOptimizer
 
-    return GraftaxOptimizer(own, name)
+    return GraftaxOptimizer(own, name, **options)

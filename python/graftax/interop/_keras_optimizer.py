@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import uuid
 import warnings
+import weakref
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -11,18 +13,25 @@ import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
+from keras.src.saving.serialization_lib import in_safe_mode
 
 from graftax._core.kernel.apply import apply_updates
+from graftax._core.numerics import weaken
 from graftax._core.state.components import components
+from graftax._core.state.settable import init_only_names
 from graftax._core.types import GradientTransformation, OptState, Params
 from graftax._native import leaves_with_keys
 from graftax.combinators._hyperparams import hyperparams, set_hyperparams
+from graftax.interop._keras_rates import NAME, GivenRate, given_rates
 from graftax.surgery._compare import check_state
 from graftax.surgery._flat import to_flat
 from graftax.surgery._placement import named_sharding, typed_like
 from graftax.surgery._start import Start
 
 _LAYOUT = "graftax_layout"
+_RATE = "graftax_rate"
+# Keras copies a model by saving and loading it, and a transformation is code that no file holds.
+_ALIVE: "weakref.WeakValueDictionary[str, _Held]" = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass
@@ -31,6 +40,11 @@ class _Held:
 
     Attributes:
         tx: The transformation.
+        rates: The learning rates among its arguments.
+        options: The arguments that Keras itself acts on.
+        shown: What `learning_rate` returns.
+        rate: A variable for the one rate, if that is a number that the state does not hold.
+        early_rate: The rate that was set before there was a state.
         keys: Each trainable variable, by its key among the parameters.
         like: The state's structure and types.
         slots: A variable for each leaf of the state.
@@ -38,20 +52,46 @@ class _Held:
     """
 
     tx: GradientTransformation
+    rates: list[GivenRate]
+    options: dict[str, Any]
+    shown: Any
+    rate: Any = None
+    early_rate: Any = None
     keys: dict[str, Any] = dataclasses.field(default_factory=dict)
     like: OptState = None
     slots: list[Any] = dataclasses.field(default_factory=list)
     loaded: dict[str, np.ndarray] | None = None
+    token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+
+
+class _Rate(keras.Variable):  # type: ignore[misc]
+    """An optimizer's rate as the variable that Keras programs expect, wherever it is kept."""
+
+    def __init__(self, optimizer: "GraftaxOptimizer") -> None:
+        super().__init__(0.0, dtype="float32", trainable=False, name=NAME)
+        self._optimizer = optimizer
+
+    @property
+    def value(self) -> Any:
+        return self._optimizer._read_rate()
+
+    def assign(self, value: Any) -> Any:
+        self._optimizer._write_rate(value.value if isinstance(value, keras.Variable) else value)
+        return value
+
+    def __repr__(self) -> str:
+        return f"<Variable path={self.path}, value={self.value}>"
 
 
 @keras.saving.register_keras_serializable("graftax")
 class GraftaxOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     """See `to_keras`."""
 
-    def __init__(self, tx: GradientTransformation, name: str | None = None) -> None:
+    def __init__(self, tx: GradientTransformation, name: str | None = None, **options: Any) -> None:
         # As a function, the rate gets no variable of its own, which `tx` would ignore.
-        super().__init__(learning_rate=lambda: self.learning_rate, name=name)
-        self._held = _Held(tx)
+        super().__init__(learning_rate=lambda: self.learning_rate, name=name, **options)
+        self._held = _Held(tx, given_rates(tx), options, _Rate(self))
+        _ALIVE[self._held.token] = self._held
 
     def build(self, variables: Sequence[Any]) -> None:
         """Start the state, or take the one that was loaded."""
@@ -71,6 +111,12 @@ class GraftaxOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             dtype = leaf.dtype.name
             held.slots.append(self.add_variable(leaf.shape, dtype=dtype, layout=layout, name=name))
         self._assign(state)
+        if self._has_plain_rate(state):
+            held.rate = self.add_variable((), dtype=jnp.result_type(float).name, name=NAME)
+            held.rate.assign(held.rates[0].value)
+        if held.early_rate is not None:
+            rate, held.early_rate = held.early_rate, None
+            self._write_rate(rate)
         if held.loaded is not None:
             self.load_own_variables(held.loaded)
             held.loaded = None
@@ -101,18 +147,51 @@ class GraftaxOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     @property
     def learning_rate(self) -> Any:
-        """The rate of the last update. It is NaN unless the state is built and has exactly one."""
-        found = hyperparams(self.state, self._held.tx) if self.built else {}
-        return found.get("learning_rate", jnp.asarray(jnp.nan))
+        """The rate that was set, or else that of the last update. NaN if there are several."""
+        return self._held.shown
 
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
-        if several := [key for key in hyperparams(self.state) if key.endswith("/learning_rate")]:
+        self._held.shown.assign(value)
+
+    def _has_plain_rate(self, state: OptState) -> bool:
+        rates = self._held.rates
+        if len(rates) != 1 or rates[0].rebuilt is None or callable(rates[0].value):
+            return False
+        injected = {key.rpartition("/")[2] for key in hyperparams(state)}
+        return not np.ndim(rates[0].value) and NAME not in injected | init_only_names(state)
+
+    def _read_rate(self) -> Any:
+        held = self._held
+        if held.rate is not None:
+            return held.rate.value
+        if self.built:
+            return hyperparams(self.state, held.tx).get(NAME, jnp.asarray(jnp.nan))
+        first = held.rates[0].first() if len(held.rates) == 1 else jnp.nan
+        return jnp.asarray(first if held.early_rate is None else held.early_rate, float)
+
+    def _write_rate(self, value: Any) -> None:
+        held = self._held
+        if callable(value):
+            raise TypeError(
+                "Give a schedule to the transformation, as in to_keras(gx.adam(schedule))."
+            )
+        if len(held.rates) == 1 and callable(held.rates[0].value):
+            raise ValueError(
+                "The rate follows a schedule, which would overwrite it. To set it by hand, build "
+                "the transformation with a number."
+            )
+        if not self.built:
+            held.early_rate = value
+        elif held.rate is not None:
+            held.rate.assign(value)
+        elif several := [key for key in hyperparams(self.state) if key.endswith(f"/{NAME}")]:
             raise ValueError(
                 f"The optimizer has several rates: {', '.join(several)}. Set them by name: "
                 "optimizer.state = gx.set_hyperparams(optimizer.state, ...)."
             )
-        self._assign(set_hyperparams(self.state, learning_rate=value))
+        else:
+            self._assign(set_hyperparams(self.state, learning_rate=value))
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         """Refuse, because Keras does not apply the weight decay."""
@@ -137,8 +216,10 @@ class GraftaxOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         # Keras's hook for all variables at once. Those without a gradient are left out of it.
         given, held = dict(zip(map(id, trainable_variables), grads, strict=True)), self._held
         gradients = collections.OrderedDict((key, given.get(id(v))) for key, v in held.keys.items())
-        params = self.params
-        updates, state = held.tx.update(gradients, self.state, params)
+        params, tx = self.params, held.tx
+        if held.rate is not None and (rebuilt := held.rates[0].rebuilt):
+            tx = rebuilt(weaken(held.rate.value))
+        updates, state = tx.update(gradients, self.state, params)
         self._assign(state)
         for key, value in apply_updates(params, updates).items():
             if gradients[key] is not None:
@@ -167,9 +248,14 @@ class GraftaxOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             for key, value in self._held.loaded.items():
                 store[key] = value
             return
-        super().save_own_variables(store)
+        rate = self._held.rate
+        for i, variable in enumerate(v for v in self.variables if v is not rate):
+            store[str(i)] = variable.numpy()
         if self.built:
             store[_LAYOUT] = np.int64(self._layout())
+        # Unless it was set, the rate is that of the transformation that loads the file.
+        if rate is not None and rate.numpy() != np.asarray(self._held.rates[0].value, rate.dtype):
+            store[_RATE] = rate.numpy()
 
     def load_own_variables(self, store: Any) -> None:
         """Read the variables. Before `build`, where Keras would skip them, keep them for it."""
@@ -180,17 +266,24 @@ class GraftaxOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             )
         elif self.built:
             self._check_layout(store)
-            super().load_own_variables({key: store[key] for key in keys if key != _LAYOUT})
+            values = {key: store[key] for key in keys if key not in (_LAYOUT, _RATE)}
+            if (rate := self._held.rate) is not None:
+                values[str(len(values))] = np.array(store[_RATE] if _RATE in keys else rate.value)
+            super().load_own_variables(values)
         else:
             self._held.loaded = {key: np.array(store[key]) for key in keys}
 
     def get_config(self) -> dict[str, Any]:
-        """A description, from which the optimizer cannot be made again."""
-        return {"name": self.name, "tx": repr(self._held.tx)}
+        """A description, from which only a copy within this process can be made."""
+        return {"name": self.name, "tx": repr(self._held.tx), "token": self._held.token}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        """Refuse, because a transformation is code."""
+        """Copy an optimizer. Refuse a file, also one whose writer happens to be still alive."""
+        if in_safe_mode() is False and (held := _ALIVE.get(config.get("token", ""))):
+            copy = cls(held.tx, config["name"], **held.options)
+            copy._held.early_rate = held.early_rate
+            return copy
         raise ValueError(
             f"A .keras file cannot rebuild {config['tx']}. Call load_model(path, compile=False), "
             "compile with gx.interop.to_keras(tx), and restore its state with load_weights(path)."

@@ -10,7 +10,8 @@ from graftax.combinators._foreign import as_own
 def to_optax(tx: GradientTransformation) -> Any:
     """`tx` as an `optax.GradientTransformationExtraArgs`, with the same state.
 
-    optax's combinators pass extra arguments only to members of that class.
+    graftax's transformations pass `isinstance` for that class already. This is for code that asks
+    for the exact type, and for a `MultiSteps` or a plain pair that needs its extra arguments.
 
     Examples:
         >>> import optax

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from graftax._core.factory.recipe import recipe
-from graftax._core.factory.stateful import from_kernel
+from graftax._core.factory.stateful import from_kernel, only_reporting
 from graftax._core.factory.stateless import of_updates_and_params
 from graftax._core.kernel.leafwise import leafwise
 from graftax._core.state.fill import full
@@ -53,9 +53,10 @@ def zero_nans() -> GradientTransformation:
         >>> updates.tolist(), bool(state.found_nan)
         ([0.0, 2.0], True)
     """
-    return from_kernel(
+    tx = from_kernel(
         _zero_nans,
         ZeroNansState,
         lambda params: {"found_nan": full(params, False, bool, lambda _: ())},
         lambda _: {},
     )
+    return only_reporting("zero_nans", tx)

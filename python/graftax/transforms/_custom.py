@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from graftax._core.align import Columns, shape_of
+from graftax._core.align import Columns, shape_of, with_zeros_spread
 from graftax._core.factory.boundary import as_floats
 from graftax._core.factory.recipe import recipe
 from graftax._core.numerics import is_inert
@@ -24,7 +24,7 @@ def _from_function(
         updates: Updates, state: OptState, params: Params = None
     ) -> tuple[Updates, OptState]:
         _refuse_broadcasts(Columns("updates", updates), params)
-        return apply(updates, params), state
+        return with_zeros_spread(apply(updates, params), updates, params), state
 
     return GradientTransformation(init_empty_state, update)
 

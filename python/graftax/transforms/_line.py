@@ -11,6 +11,7 @@ from jax import Array
 
 from graftax import tree
 from graftax._core.align import Columns
+from graftax._core.errors import only_loss
 from graftax._core.kernel.apply import apply_updates
 from graftax._core.kernel.control import branch
 from graftax._core.kernel.leafwise import leafwise
@@ -70,7 +71,8 @@ class Line:
     ) -> None:
         if not callable(value_fn):
             raise TypeError(f"{factory}: value_fn must be a function from parameters to the loss.")
-        if np.shape(value) != ():
+        self._source = f"{factory}: value_fn"
+        if np.shape(only_loss(value, f"{factory}: value")) != ():
             raise ValueError(f"{factory}: value must be a scalar, but has shape {np.shape(value)}.")
         given = Columns("updates", updates)
         given.alike("params", params)
@@ -90,7 +92,7 @@ class Line:
         return multiply(self._updates, factor=step)
 
     def _loss(self, point: Params) -> Array:
-        return self.number(self._value_fn(point, **self._keywords))
+        return self.number(only_loss(self._value_fn(point, **self._keywords), self._source))
 
     def value(self, step: Array) -> Array:
         """The loss at a point."""
@@ -153,8 +155,12 @@ def value_and_grad_from_state(value_fn: Callable[..., Any]) -> Callable[..., tup
         Columns("params", params).alike("the state's grad", grad)
         value = jnp.asarray(value)
 
+        def loss(point: Params) -> Any:
+            result = value_fn(point, *fn_args, **fn_kwargs)
+            return only_loss(result, "value_and_grad_from_state: value_fn")
+
         def computed() -> tuple[Array, Updates]:
-            both = jax.value_and_grad(value_fn, allow_int=True)(params, *fn_args, **fn_kwargs)
+            both = jax.value_and_grad(loss, allow_int=True)(params)
             return both[0], stored(both[1], grad)
 
         def computed_as_stored() -> tuple[Array, Updates]:

@@ -9,6 +9,7 @@ from graftax._core.factory.arguments import Dtype, Fraction
 from graftax._core.factory.boundary import as_floats
 from graftax._core.factory.link import member
 from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import only_reporting
 from graftax._core.numerics import is_trainable, widen
 from graftax._core.state.measurements import first_record, next_record
 from graftax._core.state.slots import Global, declare
@@ -56,7 +57,7 @@ def snapshot(measure_name: str, measure: Callable[[Updates], PyTree]) -> Gradien
         record = next_record(measure(as_floats(updates)), state.measurement.get(measure_name))
         return updates, SnapshotState({measure_name: record})
 
-    return GradientTransformation(init, update)
+    return only_reporting("snapshot", GradientTransformation(init, update))
 
 
 @recipe
@@ -88,7 +89,7 @@ def measure_with_ema(
 
     def update(updates: Updates, state: OptState) -> tuple[Updates, OptState]:
         result, new = average.update(measured(updates), state[1], None, {})
-        return result, (EmptyState(), new)
+        return result, (state[0], new)
 
     return GradientTransformation(init, update)
 

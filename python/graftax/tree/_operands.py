@@ -17,13 +17,13 @@ Rows: TypeAlias = dict[int, tuple[Any, ...]]
 
 
 def line_up(
-    trees: Mapping[str, PyTree], *, scalars: bool = True, skip_none: bool = False
+    trees: Mapping[str, PyTree], *, broadcast: bool = True, skip_none: bool = False
 ) -> tuple[Columns, Rows]:
     """The first tree, and the leaves of all at each place that has something to compute.
 
     Args:
         trees: The trees, by the names that errors give them.
-        scalars: A scalar goes with a leaf of any shape.
+        broadcast: Shapes need only broadcast together.
         skip_none: None in the first tree goes with anything.
     """
     names = list(trees)
@@ -36,13 +36,21 @@ def line_up(
         shape = shape_of(row[0])
         for name, leaf in zip(names[1:], row[1:], strict=True):
             own = shape_of(leaf)
-            broadcasts = scalars and () in (shape, own) and None not in (shape, own)
-            if (leaf is None) != (row[0] is None) or not (own == shape or broadcasts):
+            if (leaf is None) != (row[0] is None):
                 raise first.mismatch(index, name, leaf)
-            shape = shape or own
+            if own != shape and not (broadcast and (shape := _broadcast(shape, own))):
+                raise first.mismatch(index, name, leaf)
         if row[0] is not None and not all(map(is_float0, row)):
             rows[index] = row
     return first, rows
+
+
+def _broadcast(a: Any, b: Any) -> tuple[int, ...] | None:
+    """The shape that two different shapes broadcast to, if there is one."""
+    try:
+        return None if a is None or b is None else jnp.broadcast_shapes(a, b)
+    except ValueError:
+        return None
 
 
 def combine(formula: Callable[..., Any], **trees: PyTree) -> PyTree:

@@ -20,7 +20,7 @@ from graftax.tree._operands import is_float0, line_up, measure_of, unnarrow
 
 
 def _rows(**trees: PyTree) -> list[tuple[Any, ...]]:
-    rows = line_up(trees, scalars=False)[1].values()
+    rows = line_up(trees, broadcast=False)[1].values()
     return [row for row in rows if not any(map(is_float0, row))]
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from graftax._core.align import Columns
+from graftax._core.align import Columns, shape_of
 from graftax._core.kernel.resharding import mesh_of, update_on_mesh
 from graftax._core.numerics import is_inert, is_trainable
 from graftax._core.state.variables import bare, needs_bare_arrays, wrapped_like
@@ -38,10 +38,7 @@ def guarded_update(
         result, new = guarded_update(link, *arrays, returns_updates=returns_updates)
         return wrapped_like(result, updates), wrapped_like(new, state)
     given = Columns("updates", updates)
-    try:
-        weights = given.structure.flatten_up_to(_like(updates, params))
-    except (ValueError, TypeError):
-        weights = [None] * len(given.leaves)
+    weights = _weights(given, _like(updates, params)) or [None] * len(given.leaves)
     inert = [
         i
         for i, (g, p) in enumerate(zip(given.leaves, weights, strict=True))
@@ -58,7 +55,7 @@ def guarded_update(
     def finish(updates: Updates, params: Params) -> Updates:
         result = Columns("updates", updates)
         if params is not None:
-            result.alike("params", params)
+            _check_fit(result, params, given)
         if not ((inert or halves) and result.structure == given.structure):
             return updates
         for i in halves:
@@ -76,6 +73,24 @@ def guarded_update(
     if _is_pair(result) and _is_pair(params) and not _is_pair(updates):
         return type(result)(*map(finish, result, params)), state
     return finish(result, _like(result, params)), state
+
+
+def _weights(updates: Columns, params: Params) -> list[Any] | None:
+    """The parameter of each update. Their containers may differ, unless a link minds."""
+    try:
+        return list(updates.structure.flatten_up_to(params))
+    except (ValueError, TypeError):
+        return None if params is None else updates.by_path(params)
+
+
+def _check_fit(result: Columns, params: Params, given: Columns) -> None:
+    weights = _weights(result, params) or result.of("params", params)
+    for i, (u, p) in enumerate(zip(result.leaves, weights, strict=True)):
+        if u is not None and p is not None and shape_of(u) != shape_of(p):
+            # A link may answer with one number for a whole leaf. A gradient may not be one.
+            same = shape_of(u) == () and result.structure == given.structure
+            if not (same and shape_of(given.leaves[i]) == shape_of(p)):
+                raise result.mismatch(i, "params", p)
 
 
 def fast_weights(params: Params) -> Params:

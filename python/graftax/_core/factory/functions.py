@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 from jax.typing import ArrayLike
 
-from graftax._core.align import refuse_oversized
+from graftax._core.align import refuse_non_arrays, refuse_oversized
 from graftax._core.factory.boundary import guarded_update
 from graftax._core.state.variables import without_misfit_variables
 from graftax._core.types import Link, OptState, Params, Updates
@@ -64,7 +64,13 @@ class InitFunction(Function):
 
     def __call__(self, params: Params) -> OptState:
         refuse_oversized(params)
-        return without_misfit_variables(self.function(params), params)
+        try:
+            state = self.function(params)
+        except (TypeError, AttributeError):
+            # Not before: an optimizer that keeps nothing for such a leaf can take it.
+            refuse_non_arrays(params)
+            raise
+        return without_misfit_variables(state, params)
 
 
 class UpdateFunction(Function):

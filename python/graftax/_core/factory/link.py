@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from graftax._core.align import refuse_broadcast
+from graftax._core.align import refuse_broadcast, with_zeros_spread
 from graftax._core.errors import MissingArgumentError
 from graftax._core.factory.arguments import annotation_of
+from graftax._core.namesakes import in_classes_of
 from graftax._core.numerics import cast_like
 from graftax._core.state.slots import Global, declaration
 from graftax._core.types import Link, OptState, Params, Updates
@@ -130,8 +131,10 @@ def _adapt(name: str, update: Callable[..., Any], *, foreign: bool) -> Link:
         args = (updates, state, params) if takes_params else (updates, state)
         new_updates, new_state = update(*args, **extra_args)
         if foreign:
+            new_updates = with_zeros_spread(new_updates, updates, params)
             refuse_broadcast(name, "updates", updates, new_updates)
             refuse_broadcast(name, "the state", state, new_state)
-        return new_updates, new_state
+        # A state that optax made may be a loop's carry.
+        return new_updates, in_classes_of(state, new_state)
 
     return link

@@ -9,6 +9,7 @@ import numpy as np
 from graftax._core.align import Columns, refuse_oversized, structure_of
 from graftax._core.errors import first_few
 from graftax._core.factory.link import Member
+from graftax._core.namesakes import of_same_library
 from graftax._core.state.slots import Inner, declare
 from graftax._core.types import (
     GradientTransformation,
@@ -87,9 +88,13 @@ class Marked:
         """The pieces of another tree of the same structure."""
         return self._columns.of(name, tree)
 
-    def _hide(self, pieces: Sequence[Any], flags: Sequence[bool | None]) -> PyTree:
+    def _hide(
+        self, pieces: Sequence[Any], flags: Sequence[bool | None], state: Any = None
+    ) -> PyTree:
+        # A foreign link maps over the updates and its state together, so their holes must agree.
+        hole = of_same_library(MaskedNode, state)
         pairs = zip(pieces, flags, strict=True)
-        return self.tree([MaskedNode() if flag is False else piece for piece, flag in pairs])
+        return self.tree([hole() if flag is False else piece for piece, flag in pairs])
 
     def init(self, inner: Member, flags: Sequence[bool | None]) -> MaskedState:
         """Start `inner` on the flagged pieces."""
@@ -109,13 +114,15 @@ class Marked:
         if mask_extra_args:
             whole = structure_of(self.tree(self.pieces))
             extra_args = {
-                key: self._hide(self.cut(key, arg), flags) if structure_of(arg) == whole else arg
+                key: self._hide(self.cut(key, arg), flags, state)
+                if structure_of(arg) == whole
+                else arg
                 for key, arg in extra_args.items()
             }
         if params is not None:
-            params = self._hide(self.cut("params", params), flags)
+            params = self._hide(self.cut("params", params), flags, state)
         updates, inner_state = inner.update(
-            self._hide(self.pieces, flags), state.inner_state, params, extra_args
+            self._hide(self.pieces, flags, state), state.inner_state, params, extra_args
         )
         rows = zip(self.cut("the inner result", updates), self.pieces, flags, strict=True)
         return [new if flag else old for new, old, flag in rows], MaskedState(inner_state)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from graftax._core.factory.link import Expecting
+from graftax._core.factory.link import Expecting, own_link
 from graftax._core.kernel.leafwise import Kernel
 from graftax._core.numerics import safe_increment
 from graftax._core.state.age import births
@@ -55,6 +55,16 @@ def from_kernel(
 
     update: Any = step if "p" in kernel.inputs else step_without_params
     return GradientTransformation(init, Expecting(cls, update))
+
+
+def only_reporting(name: str, tx: GradientTransformation) -> GradientTransformation:
+    """`tx`, whose state only reports on the last update. So None will do for it, as in optax."""
+    link = own_link(name, tx.update)
+
+    def update(updates: Updates, state: OptState) -> tuple[Updates, OptState]:
+        return link(updates, tx.init(updates) if state is None else state, None, {})
+
+    return GradientTransformation(tx.init, update)
 
 
 def from_update(

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from graftax._core.align import Columns, shape_of
+from graftax._core.align import Columns, refuse_sparse, shape_of
 from graftax._core.kernel.batches import map_rows
 from graftax._core.kernel.resharding import mesh_of, sharded_like
 from graftax._core.numerics import is_inert, wide_dtype
@@ -13,18 +13,20 @@ from graftax._core.types import Params, Updates
 def apply_updates(params: Params, updates: Updates) -> Params:
     """Return `params + updates`, in the dtypes and shardings of `params`.
 
-    A parameter whose update is None stays as it is. Shapes must agree: nothing broadcasts.
+    A parameter whose update is None stays as it is. An update has its parameter's shape, or is one
+    number for all of it.
 
     Examples:
         >>> gx.apply_updates({"w": jnp.ones(2)}, {"w": jnp.array([0.5, -1.0])})
         {'w': Array([1.5, 0. ], dtype=float32)}
     """
+    refuse_sparse("updates", updates, params)
     given = Columns("params", params)
     rows = {}
     for i, (p, u) in enumerate(zip(given.leaves, given.of("updates", updates), strict=True)):
         if p is None or u is None:
             continue
-        if shape_of(p) is None or shape_of(p) != shape_of(u):
+        if shape_of(p) is None or shape_of(u) not in (shape_of(p), ()):
             raise given.mismatch(i, "updates", u)
         if not is_inert(u):
             rows[i] = p, u

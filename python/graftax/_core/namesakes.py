@@ -1,0 +1,55 @@
+"""Classes that optax has too, under the same names. Nothing here imports optax."""
+
+import functools
+import sys
+from typing import Any
+
+import jax
+
+
+class PassesForOptax:
+    """A mixin for a NamedTuple's subclass, whose instances are also instances of its namesake.
+
+    `isinstance` falls back on `__class__`, which is looked up when a library asks. So it does not
+    matter whether optax is imported before graftax, after it, or never.
+    """
+
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        optax = sys.modules.get("optax")
+        ours: Any = type(self)
+        theirs = next(filter(None, (getattr(optax, c.__name__, None) for c in ours.__mro__)), None)
+        return ours if theirs is None or issubclass(ours, theirs) else _heir(ours, theirs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default would refuse a `__class__` that is not the type.
+        return type(self), tuple(self), getattr(self, "__dict__", None) or None  # type: ignore[arg-type]
+
+
+@functools.cache
+def _heir(ours: Any, theirs: type) -> type:
+    # Code that copies a tuple with `x.__class__(*x)` must get our class, or the tree would change.
+    members = {"__new__": lambda _, *args, **kwargs: ours(*args, **kwargs), "_make": ours._make}
+    return type(ours.__name__, (ours, theirs), {**members, "__module__": ours.__module__})
+
+
+def of_same_library(cls: type, state: Any) -> Any:
+    """optax's namesake of `cls` if optax made `state`, and else `cls`."""
+    is_theirs = type(state).__module__.partition(".")[0] == "optax"
+    return getattr(sys.modules["optax"], cls.__name__) if is_theirs else cls
+
+
+def in_classes_of(old: Any, new: Any) -> Any:
+    """`new` in the classes of `old`, if the two differ only in whose namesakes they use."""
+    if type(new) is type(old) or type(new).__name__ != type(old).__name__:
+        return new
+    leaves, structure = jax.tree.flatten(new)
+    wanted: Any = jax.tree.structure(old)
+    return wanted.unflatten(leaves) if _outline(structure) == _outline(wanted) else new
+
+
+def _outline(structure: Any) -> Any:
+    cls, data = structure.node_data() or (object, None)
+    return cls.__name__, getattr(cls, "_fields", data), list(map(_outline, structure.children()))
