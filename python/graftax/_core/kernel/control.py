@@ -82,10 +82,12 @@ def repeat(body: Callable[[_T], tuple[_T, Any]], carry: _T, go: Any, most: int) 
     leaves, structure = jax.tree.flatten(carry)
     # A custom derivative may not close over traced values, so they become its arguments.
     traced = jax.make_jaxpr(body)(carry)
-    jaxpr = traced.jaxpr
+    # Newer versions of JAX keep the constants' values in the jaxpr, which would leak them.
+    inputs = [*traced.jaxpr.constvars, *traced.jaxpr.invars]
+    jaxpr = traced.jaxpr.replace(constvars=[], invars=inputs)
 
     def trip(constants: list[Any], leaves: list[Any]) -> list[Any]:
-        return list(jax.core.eval_jaxpr(jaxpr, constants, *leaves[:-1]))
+        return list(jax.core.eval_jaxpr(jaxpr, [], *constants, *leaves[:-1]))
 
     @jax.custom_jvp
     def loop(constants: list[Any], leaves: list[Any]) -> Any:
