@@ -8,6 +8,7 @@ import pathlib
 from collections.abc import Callable
 
 import jax
+import numpy as np
 
 import graftax as gx
 from graftax.testing._subject import Subject, gradients
@@ -87,12 +88,12 @@ def cases():
 
 def matrices(params):
     """A mask that fits any tree."""
-    return jax.tree.map(lambda x: x.ndim > 1, params)
+    return jax.tree.map(lambda x: np.ndim(x) > 1, params)
 
 
 def by_rank(params):
     """Labels that fit any tree."""
-    return jax.tree.map(lambda x: "matrix" if x.ndim > 1 else "other", params)
+    return jax.tree.map(lambda x: "matrix" if np.ndim(x) > 1 else "other", params)
 
 
 # One schedule for both libraries: with x64 on, optax still computes its own in float32.

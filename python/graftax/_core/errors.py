@@ -6,7 +6,18 @@ from typing import Any
 
 
 class PrecisionWarning(UserWarning):
-    """A state's dtype is too coarse for the average that it is meant to hold."""
+    """A dtype is too coarse for what it is meant to hold."""
+
+
+class IntegerSlotError(TypeError):
+    """A slot that `init` made from integers would have to hold fractions."""
+
+    def __str__(self) -> str:
+        path, slot = self.args
+        return (
+            f"At {path or '(the root)'!r}, {slot} is an integer, which cannot hold fractions. "
+            "Call init on floats, as in init(0.0)."
+        )
 
 
 class MissingArgumentError(ValueError, TypeError):

@@ -116,8 +116,31 @@ def sqrt(x: Array) -> Array:
 
 @sqrt.defjvp
 def _sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    root = sqrt(primals[0])
-    return root, _quotient(tangents[0], 2 * root)
+    result = sqrt(primals[0])
+    return result, _quotient(tangents[0], 2 * result)
+
+
+def root(squares: Array, x: Array, weight: ArrayLike = 1.0) -> Array:
+    """The root of a sum or an average of squares, which is to divide `x`.
+
+    Where the squares are so small that they underflow, the root is at least `|x|`. So a tiny
+    gradient over a tinier `eps` gives a step of about 1, and not their quotient.
+
+    Args:
+        squares: The sum or the average.
+        x: One of the values that were squared, or their mean.
+        weight: The share with which a new square enters.
+    """
+    size, tiny = jnp.abs(x), float(jnp.finfo(x.dtype).tiny)
+    # Beside a larger `x`, such as a steady gradient's variance, the 0 is real.
+    lost = (weight * squares.real < tiny) & (size < tiny ** (1 / 3))
+    return jnp.maximum(sqrt(squares.real), jnp.where(lost, size, 0))
+
+
+def resolved(eps: Array, terms: int = 1, power: float = 0.5) -> Array:
+    """`eps`, but no less than a root of a sum of squares can lose to underflow, unless it is 0."""
+    least = (terms * float(jnp.finfo(eps.dtype).tiny)) ** power
+    return jnp.where(eps > 0, jnp.maximum(eps, least), eps)
 
 
 def _quotient(a: Array, b: Array) -> Array:

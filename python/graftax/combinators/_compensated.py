@@ -16,6 +16,7 @@ from graftax._core.factory.stateless import FROZEN
 from graftax._core.jaxprs import labelled
 from graftax._core.kernel.control import like_state
 from graftax._core.kernel.leafwise import leafwise
+from graftax._core.kernel.marks import trial_gradients
 from graftax._core.numerics import is_inert, is_narrow, widen_narrow
 from graftax._core.state.fill import full
 from graftax._core.state.slots import Inner, Slot, declare
@@ -79,8 +80,8 @@ def compensated(tx: GradientTransformation) -> GradientTransformation:
         if any(needed):
             extra_args = {"value": jnp.ones(()), "grad": params}
             # An update that needs other arguments cannot be tried. Then every leaf gets a residual.
-            step = functools.partial(guarded_update, inner.update)
-            for i in probe(_frozen, step, params, inner_state, params, extra_args) or ():
+            step, grads = functools.partial(guarded_update, inner.update), trial_gradients(params)
+            for i in probe(_frozen, step, grads, inner_state, params, extra_args) or ():
                 needed[i] = False
         residual = [
             full(p, 0, jnp.bfloat16) if need else None if p is None else MaskedNode()

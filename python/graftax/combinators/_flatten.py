@@ -11,7 +11,7 @@ from jax import Array
 from graftax._core.align import Columns
 from graftax._core.factory.link import member
 from graftax._core.factory.recipe import recipe
-from graftax._core.numerics import common_dtype, is_inert, is_trainable
+from graftax._core.numerics import common_dtype, is_inert, is_trainable, widen
 from graftax._core.state.slots import Shape
 from graftax._core.types import GradientTransformation, OptState, Params, Updates
 
@@ -42,6 +42,7 @@ def flatten(inner: GradientTransformation) -> GradientTransformation:
             weights = given.alike("params", params)
             params = _join([weights[i] for i in present])
         grads = [given.leaves[i] for i in present]
+        grads = [g if is_trainable(g) or is_inert(g) else widen(g) for g in grads]
         vector, state = tx.update(_join(grads), state, params, extra_args)
         parts = dict(zip(present, _split(vector, tuple(map(np.shape, grads))), strict=True))
         leaves = [g if is_inert(g) else parts.get(i) for i, g in enumerate(given.leaves)]

@@ -27,6 +27,7 @@ from graftax.combinators._inject import injected
 from graftax.combinators._monitor import monitored
 from graftax.combinators._parallel import parallel
 from graftax.combinators._partition import partition
+from graftax.combinators._ranges import check_range
 from graftax.tree._scalars import as_replacement
 
 
@@ -182,7 +183,7 @@ def set_hyperparams(state: OptState, /, **values: ArrayLike) -> OptState:
 
     Raises:
         KeyError: The state has no such hyperparameter.
-        ValueError: A schedule would overwrite the value, or only `init` reads it.
+        ValueError: The value is out of range, has a schedule, or is read only by `init`.
 
     Examples:
         >>> state = gx.inject_hyperparams(gx.sgd)(1.0).init(jnp.ones(1))
@@ -206,6 +207,8 @@ def set_hyperparams(state: OptState, /, **values: ArrayLike) -> OptState:
             path = (*setting.keys, str(setting.field), setting.name)
             check_settable(setting.state, setting.name, "/".join(path))
             changes[path] = _like(values[asked], tree.at(state, path), "/".join(path))
+            held = getattr(setting.state, str(setting.field))
+            check_range(held, setting.name, values[asked], "/".join(path))
     return tree.replace(state, changes)
 
 

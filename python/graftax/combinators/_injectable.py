@@ -20,6 +20,7 @@ from graftax._core.factory.link import Member, member
 from graftax._core.factory.probe import probe
 from graftax._core.factory.recipe import injectable_rules
 from graftax._core.jaxprs import needed_by
+from graftax._core.kernel.marks import trial_gradients
 from graftax._core.numerics import weaken, wide_dtype
 from graftax._core.state.fill import zero_count
 from graftax._core.state.settable import init_only_names
@@ -122,7 +123,8 @@ class FactoryCall:
             state = start({}, params)
             declared.update(init_only_names(state))
             extra_args = {"value": jnp.ones(()), "grad": params}
-            result = self.build(values | numbers).update(params, state, params, extra_args)
+            grads = trial_gradients(params)
+            result = self.build(values | numbers).update(grads, state, params, extra_args)
             if structure_of(result[1]) != structure_of(state):
                 raise TypeError("A traced value changes the state's structure.")
             return result

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from graftax._core.errors import MissingArgumentError
-from graftax._core.factory.boundary import as_floats
 from graftax._core.factory.link import Member, member, wrong_state
 from graftax._core.factory.recipe import recipe_for
+from graftax._core.kernel.marks import as_floats
 from graftax._core.state.measurements import first_record, next_record
 from graftax._core.state.slots import Global, Inner, declare
 from graftax._core.types import (

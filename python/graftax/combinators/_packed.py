@@ -9,6 +9,7 @@ from graftax._core.factory.boundary import fast_weights, guarded_update
 from graftax._core.factory.link import member, own_link
 from graftax._core.factory.probe import probe
 from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.marks import trial_gradients
 from graftax._core.types import GradientTransformation, OptState, Params, Updates
 from graftax._storage.packing import PackedState, as_views, pack, repack, small_groups, unpack
 from graftax._storage.views import cut_out
@@ -69,7 +70,8 @@ def packed(tx: GradientTransformation) -> GradientTransformation:
 
 def _refuse_early(update: Any, state: OptState, params: Params) -> None:
     def step() -> None:
-        guarded_update(own_link("packed", update), fast_weights(params), state, params, {})
+        grads = trial_gradients(fast_weights(params))
+        guarded_update(own_link("packed", update), grads, state, params, {})
 
     def refusal() -> _UnpackableError | None:
         try:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, Rate
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, Fraction, NonNegative, Rate
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_kernel
 from graftax._core.factory.variants import as_variant
@@ -42,7 +42,7 @@ def _acprop(
 def scale_by_acprop(
     b1: Fraction = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-16,
+    eps: Epsilon = 1e-16,
     eps_root: NonNegative = 1e-16,
     *,
     mu_dtype: Dtype = None,
@@ -96,7 +96,7 @@ def acprop(
     learning_rate: Rate,
     b1: Fraction = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-16,
+    eps: Epsilon = 1e-16,
     eps_root: NonNegative = 1e-16,
     weight_decay: Rate = 0.0,
     mask: MaskOrFn = None,

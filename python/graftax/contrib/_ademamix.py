@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, Rate
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, Fraction, NonNegative, Rate
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_update
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, root, safe_increment
 from graftax._core.state.age import aged
 from graftax._core.state.fill import average
 from graftax._core.state.slots import Count, Slot, declare
@@ -73,8 +73,9 @@ def _ademamix(
     eps_root: Array,
 ) -> tuple[Array, Array, Array, Array]:
     m1, m2, nu = b1(m1, g), b3(m2, g), b2(nu, abs_sq(g))
-    size = sqrt(b2.since(born).debias(nu) + eps_root) + eps
-    return divide(b1.since(born).debias(m1) + alpha * m2, size), m1, m2, nu
+    direction = b1.since(born).debias(m1) + alpha * m2
+    size = root(b2.since(born).debias(nu) + eps_root, direction, b2.rest) + eps
+    return divide(direction, size), m1, m2, nu
 
 
 @leafwise("update, m, n")
@@ -91,7 +92,12 @@ def _simplified_ademamix(
     eps_root: Array,
 ) -> tuple[Array, Array, Array]:
     m, n = b1 * m + g, b2(n, abs_sq(g))
-    return divide(m + alpha * g, sqrt(b2.since(born).debias(n) + eps_root) + eps), m, n
+    direction = m + alpha * g
+    return (
+        divide(direction, root(b2.since(born).debias(n) + eps_root, direction, b2.rest) + eps),
+        m,
+        n,
+    )
 
 
 @recipe
@@ -100,7 +106,7 @@ def scale_by_ademamix(
     b2: Decay = 0.999,
     b3: Fraction | Schedule = 0.9999,
     alpha: Rate = 6.0,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     mu_dtype: Dtype = None,
     *,
@@ -165,7 +171,7 @@ def ademamix(
     b2: Decay = 0.999,
     b3: Fraction | Schedule = 0.9999,
     alpha: Rate = 5.0,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     mu_dtype: Dtype = None,
     weight_decay: Rate = 0.0,
@@ -195,7 +201,7 @@ def scale_by_simplified_ademamix(
     b1: Fraction = 0.99,
     b2: Decay = 0.95,
     alpha: Rate = 0.0,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     *,
     mu_dtype: Dtype = None,
@@ -252,7 +258,7 @@ def simplified_ademamix(
     b1: Fraction = 0.99,
     b2: Decay = 0.95,
     alpha: Rate = 0.0,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     weight_decay: Rate = 0.0,
     mask: MaskOrFn = None,

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.factory.arguments import Dtype, Fraction, NonNegative, Rate
+from graftax._core.factory.arguments import Dtype, Epsilon, Fraction, Rate
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_kernel
 from graftax._core.factory.variants import as_variant
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, root
 from graftax._core.state.age import by_age
 from graftax._core.state.fill import average
 from graftax._core.types import GradientTransformation, Schedule
@@ -41,7 +41,7 @@ def _adopt(
     nesterov: bool,
 ) -> tuple[Array, Array, Array]:
     first = by_age(lambda age: age, count, born, g) == 1
-    scaled = divide(jnp.where(first, 0, g), jnp.maximum(sqrt(nu.real), eps).astype(g.dtype))
+    scaled = divide(jnp.where(first, 0, g), jnp.maximum(root(nu, g), eps).astype(g.dtype))
     if bound is not None:
         limit = by_age(lambda age: bound(age - 1), count, born) if callable(bound) else bound
         scaled = jnp.clip(scaled, -limit, limit)
@@ -54,7 +54,7 @@ def _adopt(
 def scale_by_adopt(
     b1: Fraction = 0.9,
     b2: Fraction = 0.9999,
-    eps: NonNegative = 1e-6,
+    eps: Epsilon = 1e-6,
     mu_dtype: Dtype = None,
     *,
     nesterov: bool = False,
@@ -123,7 +123,7 @@ def adopt(
     learning_rate: Rate,
     b1: Fraction = 0.9,
     b2: Fraction = 0.9999,
-    eps: NonNegative = 1e-6,
+    eps: Epsilon = 1e-6,
     mu_dtype: Dtype = None,
     *,
     nesterov: bool = False,

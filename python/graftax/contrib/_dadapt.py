@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from graftax._core.factory.arguments import (
     Decay,
     Dtype,
+    Epsilon,
     Fraction,
     NonNegative,
     Positive,
@@ -23,7 +24,17 @@ from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_update
 from graftax._core.factory.stateless import of_updates_and_params
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, inner, safe_increment, sqrt, widen
+from graftax._core.numerics import (
+    Ema,
+    abs_sq,
+    divide,
+    ema_of,
+    inner,
+    root,
+    safe_increment,
+    sqrt,
+    widen,
+)
 from graftax._core.state.age import aged
 from graftax._core.state.fill import average, copy_of
 from graftax._core.state.slots import WEIGHTS, Count, Global, Slot, declare
@@ -120,7 +131,7 @@ def _dadapt(
 ) -> tuple[Array, ...]:
     step = rate * _correction(b1, b2, born) * g
     m, v = b1(exp_avg, step), b2(exp_avg_sq, abs_sq(g))
-    return -divide(m, sqrt(v) + eps), m, v, b3(grad_sum, step)
+    return -divide(m, root(v, divide(m, rate), b2.rest) + eps), m, v, b3(grad_sum, step)
 
 
 def _prodigy_sum(
@@ -171,7 +182,7 @@ def _prodigy(
     rate = rate * _correction(b1, b2, born)
     m, v = b1(exp_avg, d * g), b2(exp_avg_sq, abs_sq(d * g))
     total = _prodigy_sum(g, grad_sum, rate, b3, d, growth, safeguard)
-    return -rate * divide(m, sqrt(v) + eps), m, v, total
+    return -rate * divide(m, root(v, m, b2.rest) + eps), m, v, total
 
 
 @leafwise()
@@ -208,7 +219,7 @@ def _averages(params: Params, dtype: Any, *decays: Any) -> dict[str, PyTree]:
 def dadapt_adamw(
     learning_rate: Rate = 1.0,
     betas: tuple[ArrayLike, ArrayLike] = (0.9, 0.999),
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     estim_lr0: Positive = 1e-6,
     weight_decay: Real = 0.0,
     weight_decay_mask: MaskOrFn = None,
@@ -277,7 +288,7 @@ def prodigy(
     learning_rate: Rate = 1.0,
     betas: tuple[ArrayLike, ArrayLike] = (0.9, 0.999),
     beta3: Fraction | None = None,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     estim_lr0: Positive = 1e-6,
     estim_lr_coef: NonNegative = 1.0,
     weight_decay: Real = 0.0,

@@ -2,16 +2,18 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from graftax._core.align import Columns
 from graftax._core.factory.arguments import Dtype, NonNegative, Positive, Rate, check
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_update
 from graftax._core.factory.stateless import identity
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import divide, sqrt, sum_sq, trainable, widen
+from graftax._core.numerics import divide, is_trainable, sqrt, sum_sq, trainable, widen
 from graftax._core.state.fill import copy_of
 from graftax._core.state.slots import WEIGHTS, Global, declare
 from graftax._core.types import GradientTransformation, MaskOrFn, Params, PyTree, Updates
@@ -58,6 +60,18 @@ def _squares(g: Array, p: Array, init_params: Array) -> tuple[Array, Array]:
     return sum_sq(g), sum_sq(p - init_params)
 
 
+def _refuse_integer_start(params: Params, first: Params) -> None:
+    """A leaf that was an integer in `init` is missing from the first distance."""
+    if all(map(is_trainable, jax.tree.leaves(first))):
+        return
+    given = Columns("params", trainable(params))
+    for i, start in enumerate(given.of("the state's init_params", first)):
+        if given.leaves[i] is not None and not is_trainable(start):
+            raise TypeError(
+                f"At {given.paths()[i]!r}, dog began from integers. Call init on floats."
+            )
+
+
 @recipe
 def distance_over_gradients(
     kind: str, size: ArrayLike, eps: ArrayLike, dtype: Dtype
@@ -76,6 +90,8 @@ def distance_over_gradients(
         }
 
     def update(updates: Updates, state: DoGState, params: Params) -> tuple[Updates, DoGState]:
+        if kind == "heuristic":
+            _refuse_integer_start(params, state.init_params)
         gradient, distance = _squares.sum(updates, params, state.init_params)
         furthest = jnp.maximum(state.max_dist, sqrt(distance))
         total = state.sum_sq_norm_grads + gradient

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from graftax._core.align import Columns, shape_of
+from graftax._core.errors import IntegerSlotError
 from graftax._core.factory.arguments import Rate, Real, Size
 from graftax._core.factory.link import member
 from graftax._core.factory.recipe import recipe
@@ -19,6 +20,7 @@ from graftax._core.kernel.stacks import map_stacked
 from graftax._core.numerics import (
     common_dtype,
     divide,
+    is_inert,
     is_trainable,
     matmul,
     safe_increment,
@@ -232,7 +234,9 @@ def scale_by_galore(
         for i, (g, view) in enumerate(zip(given.leaves, found, strict=True)):
             if g is not None and shape_of(projectors[i]) != _projector_shape(view, rank):
                 raise given.mismatch(i, "the state's projector", projectors[i])
-            if view and is_trainable(g) and is_trainable(projectors[i]) and np.size(g):
+            if view and not (g is None or is_inert(g)) and np.size(g):
+                if not is_trainable(projectors[i]):
+                    raise IntegerSlotError(given.paths()[i], "the state's projector")
                 active[i] = view
             elif view:
                 low[i] = np.zeros(_low_shape(view, rank), bool)

@@ -1,21 +1,27 @@
 """MADGRAD: dual averaging from the first parameters, with momentum and a cube root."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from graftax._core.factory.arguments import Decay, Dtype, NonNegative, Rate
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, Rate, Rule
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_kernel
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, resolved
 from graftax._core.state.fill import copy_of, full, running_sum
 from graftax._core.state.slots import WEIGHTS, Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, Params, Schedule, Updates
 from graftax.combinators._chain import chain
 from graftax.transforms._decay import add_decayed_weights
+
+_Rate: TypeAlias = Annotated[
+    ArrayLike, Rule("finite and at least 0", lambda x: np.isfinite(x) & (x >= 0))
+]
 
 
 # The weights are computed from these sums anew at each step, so an error in one moves them.
@@ -47,15 +53,15 @@ def _madgrad(
     eps: Array,
 ) -> tuple[Array, Array, Array]:
     grad_sum_sq, s = grad_sum_sq + weight * abs_sq(g), s + weight * g
-    size = (_cube_root(grad_sum_sq.real) + eps).astype(s.dtype)
+    size = (_cube_root(grad_sum_sq.real) + resolved(eps, power=1 / 3)).astype(s.dtype)
     return momentum.rest * (x0 - p - divide(s, size)), grad_sum_sq, s
 
 
 @recipe
 def scale_by_madgrad(
-    learning_rate: NonNegative | Schedule,
+    learning_rate: _Rate | Schedule,
     momentum: Decay = 0.9,
-    eps: NonNegative = 1e-6,
+    eps: Epsilon = 1e-6,
     *,
     state_dtype: Dtype = None,
 ) -> GradientTransformation:
@@ -99,10 +105,10 @@ def scale_by_madgrad(
 
 @recipe
 def madgrad(
-    learning_rate: NonNegative | Schedule,
+    learning_rate: _Rate | Schedule,
     momentum: Decay = 0.9,
     weight_decay: Rate = 0.0,
-    eps: NonNegative = 1e-6,
+    eps: Epsilon = 1e-6,
     *,
     state_dtype: Dtype = None,
 ) -> GradientTransformation:

@@ -8,11 +8,20 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, Rate, Real
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, Fraction, NonNegative, Rate, Real
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_update
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, inner, safe_increment, sqrt, widen
+from graftax._core.numerics import (
+    Ema,
+    abs_sq,
+    divide,
+    ema_of,
+    inner,
+    root,
+    safe_increment,
+    widen,
+)
 from graftax._core.state.age import aged
 from graftax._core.state.fill import average
 from graftax._core.state.slots import Count, Global, Slot, declare
@@ -71,7 +80,8 @@ def _direction(
     if v is None:
         return m, m, None
     v = b2(v, abs_sq(g))
-    return divide(b1.since(born).debias(m), sqrt(b2.since(born).debias(v)) + eps), m, v
+    mean = b1.since(born).debias(m)
+    return divide(mean, root(b2.since(born).debias(v), mean, b2.rest) + eps), m, v
 
 
 @leafwise("newest, averaged, slope")
@@ -203,7 +213,7 @@ def momo_adam(
     learning_rate: Rate = 1e-2,
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     lower_bound: Real = 0.0,
     weight_decay: NonNegative = 0.0,
     adapt_lower_bound: bool = False,

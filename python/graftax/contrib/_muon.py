@@ -10,7 +10,16 @@ import numpy as np
 from jax import Array
 
 from graftax._core.align import Columns
-from graftax._core.factory.arguments import Decay, Dtype, NonNegative, Rate, Real, SizeOrZero, check
+from graftax._core.factory.arguments import (
+    Decay,
+    Dtype,
+    Epsilon,
+    NonNegative,
+    Rate,
+    Real,
+    SizeOrZero,
+    check,
+)
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateless import of_updates
 from graftax._core.kernel.leafwise import leafwise
@@ -137,7 +146,7 @@ def scale_by_muon(
     ns_coeffs: Any = _STANDARD,
     ns_steps: SizeOrZero = 5,
     beta: Decay = 0.95,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     mu_dtype: Dtype = None,
     *,
     nesterov: bool = True,
@@ -221,7 +230,7 @@ def muon(
     ns_coeffs: Any = _STANDARD,
     ns_steps: SizeOrZero = 5,
     beta: Decay = 0.95,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     weight_decay: Rate = 0.0,
     weight_decay_mask: MaskOrFn = None,
     mu_dtype: Dtype = None,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import jax.numpy as jnp
 from jax import Array, lax
 
-from graftax._core.numerics import abs_sq, divide, sqrt
+from graftax._core.numerics import abs_sq, divide, resolved, sqrt
 
 _MATRIX = (-2, -1)
 # Up to this many iterations are written out, which saves a copy of the matrix in each.
@@ -29,7 +29,7 @@ def _frobenius_norm(x: Array) -> Array:
 
 
 def _frobenius(x: Array, eps: Array) -> Array:
-    return _frobenius_norm(x) + eps
+    return _frobenius_norm(x) + resolved(eps, x.shape[-2] * x.shape[-1])
 
 
 def _spectral(x: Array, eps: Array) -> Array:

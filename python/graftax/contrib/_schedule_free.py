@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from graftax._core.align import Columns
-from graftax._core.factory.arguments import Decay, Dtype, NonNegative, Rate, Real, Rule
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, Rate, Real, Rule
 from graftax._core.factory.link import member
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_kernel, from_update
@@ -22,8 +22,8 @@ from graftax._core.numerics import (
     abs_sq,
     divide,
     ema_of,
+    root,
     safe_increment,
-    sqrt,
     trainable,
     widen,
 )
@@ -100,11 +100,11 @@ def _aged_rms(
     g: Array, nu: Array, born: Sequence[Array], *, b2: Ema, eps: Array
 ) -> tuple[Array, Array]:
     nu = b2(nu, abs_sq(g))
-    return divide(g, sqrt(b2.since(born).debias(nu)) + eps), nu
+    return divide(g, root(b2.since(born).debias(nu), g, b2.rest) + eps), nu
 
 
 @recipe
-def scale_by_aged_rms(b2: Decay, eps: NonNegative, nu_dtype: Dtype) -> GradientTransformation:
+def scale_by_aged_rms(b2: Decay, eps: Epsilon, nu_dtype: Dtype) -> GradientTransformation:
     """The first link of `schedule_free_adamw` with `track_age`."""
     return from_kernel(
         _aged_rms,
@@ -248,7 +248,7 @@ def schedule_free_adamw(
     warmup_steps: _Length | None = None,
     b1: _Mix = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     weight_decay: Rate = 0.0,
     weight_lr_power: Real = 2.0,
     state_dtype: Dtype = None,

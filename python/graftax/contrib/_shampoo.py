@@ -12,8 +12,8 @@ from graftax._core.align import Columns
 from graftax._core.factory.arguments import (
     Decay,
     Dtype,
+    Epsilon,
     Fraction,
-    NonNegative,
     Positive,
     Rate,
     Size,
@@ -113,7 +113,7 @@ def _precondition(g: Array, momentum: Array, roots: Sequence[Array], *, graft: b
 def scale_by_shampoo(
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     statistics_decay: Fraction = 0.99,
     matrix_eps: Positive = 1e-6,
     precondition_every: Size = 10,
@@ -189,7 +189,7 @@ def shampoo(
     learning_rate: Rate,
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     statistics_decay: Fraction = 0.99,
     matrix_eps: Positive = 1e-6,
     precondition_every: Size = 10,

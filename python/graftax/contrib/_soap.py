@@ -9,11 +9,27 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from graftax._core.align import Columns
-from graftax._core.factory.arguments import Decay, Dtype, NonNegative, Rate, Size, SizeOrZero
+from graftax._core.factory.arguments import (
+    Decay,
+    Dtype,
+    Epsilon,
+    Rate,
+    Size,
+    SizeOrZero,
+)
 from graftax._core.factory.recipe import recipe
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, matmul, safe_increment, sqrt, widen
-from graftax._core.state.fill import average, zero_count
+from graftax._core.numerics import (
+    Ema,
+    abs_sq,
+    divide,
+    ema_of,
+    matmul,
+    root,
+    safe_increment,
+    widen,
+)
+from graftax._core.state.fill import average, holding_squares, zero_count
 from graftax._core.state.slots import Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, MaskOrFn, Params, PyTree, Updates
 from graftax.combinators._chain import chain
@@ -148,7 +164,8 @@ def _soap(
     # In one basis, Adam's moments always keep this bound. After a change of basis they may not,
     # and a first moment over a second moment near zero would be a huge step.
     bound = divide(b2.rest * jnp.maximum(b2.decay - b1.decay**2, 0), b2.decay * b1.rest**2)
-    size = sqrt(b2.debias(jnp.maximum(nu.real, bound * abs_sq(m).real))) + eps
+    squares = b2.debias(jnp.maximum(nu.real, bound * abs_sq(m).real))
+    size = root(squares, b1.debias(m), b2.rest) + eps
     update = kronecker.times(back, divide(b1.debias(m), size.astype(m.dtype)))
     return update, mu, nu, kronecker.gathered(statistics, g, b2.decay, b2.rest)
 
@@ -157,7 +174,7 @@ def _soap(
 def scale_by_soap(
     b1: Decay = 0.95,
     b2: Decay = 0.95,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     precondition_every: Size = 10,
     max_precondition_dim: SizeOrZero = 2048,
     *,
@@ -195,7 +212,7 @@ def scale_by_soap(
             average(params, b2, nu_dtype, "nu_dtype"),
         )
         statistics, bases = (kronecker.squares(params, int(max_precondition_dim)) for _ in range(2))
-        return SoapState(zero_count(), mu, nu, statistics, bases)
+        return holding_squares(SoapState(zero_count(), mu, nu, statistics, bases))
 
     def update(updates: Updates, state: SoapState) -> tuple[Updates, SoapState]:
         given, count = Columns("updates", updates), safe_increment(state.count)
@@ -220,7 +237,7 @@ def soap(
     learning_rate: Rate,
     b1: Decay = 0.95,
     b2: Decay = 0.95,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     precondition_every: Size = 10,
     max_precondition_dim: SizeOrZero = 2048,
     weight_decay: Rate = 0.0,

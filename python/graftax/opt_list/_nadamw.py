@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.factory.arguments import Decay, Dtype, NonNegative, Real, Rule
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, Real, Rule
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_kernel
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import abs_sq, divide, sqrt, widen
+from graftax._core.numerics import abs_sq, divide, root, widen
 from graftax._core.state.age import by_age
 from graftax._core.state.fill import average
 from graftax._core.types import GradientTransformation
@@ -47,14 +47,15 @@ def _nadamw(
     mu, nu = mu + rest1 * (g - mu), nu + rest2 * (abs_sq(g) - nu)
     ahead = mu + nesterov * rest1 * (g - mu)
     first, second = (by_age(functools.partial(_weight, r), count, born) for r in (rest1, rest2))
-    return (divide(ahead, sqrt(nu) + eps) + weight_decay * p) * (jnp.sqrt(second) / first), mu, nu
+    step = divide(ahead, root(nu, ahead, rest2) + eps)
+    return (step + weight_decay * p) * (jnp.sqrt(second) / first), mu, nu
 
 
 @recipe
 def precise_nadamw(
     b1: Decay,
     b2: Decay,
-    eps: NonNegative,
+    eps: Epsilon,
     nesterov: Switch,
     weight_decay: Real,
     rests: Sequence[Any],
@@ -80,7 +81,7 @@ def precise_nadamw(
 def scale_by_nadamw(
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     nesterov: Switch = False,
     weight_decay: Real = 0.0,
     *,

@@ -1,6 +1,6 @@
 """AdaGrad and its descendants."""
 
-from graftax._core.factory.arguments import Dtype, Fraction, NonNegative, Rate
+from graftax._core.factory.arguments import Dtype, Fraction, NonNegative, Positive, Rate
 from graftax._core.factory.recipe import recipe
 from graftax._core.types import GradientTransformation, MaskOrFn
 from graftax.combinators._chain import chain
@@ -33,7 +33,7 @@ def adagrad(
 def adadelta(
     learning_rate: Rate | None = None,
     rho: Fraction = 0.9,
-    eps: NonNegative = 1e-6,
+    eps: Positive = 1e-6,
     weight_decay: Rate = 0.0,
     weight_decay_mask: MaskOrFn = None,
     *,

@@ -1,6 +1,6 @@
 """Adam, with and without weight decay and Nesterov's momentum."""
 
-from graftax._core.factory.arguments import Decay, Dtype, NonNegative, Rate
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, NonNegative, Rate
 from graftax._core.factory.recipe import recipe
 from graftax._core.types import GradientTransformation, MaskOrFn
 from graftax.combinators._chain import chain
@@ -14,7 +14,7 @@ def adam(
     learning_rate: Rate,
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     mu_dtype: Dtype = None,
     *,
@@ -43,7 +43,7 @@ def adamw(
     learning_rate: Rate,
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     mu_dtype: Dtype = None,
     weight_decay: Rate = 1e-4,
@@ -78,7 +78,7 @@ def nadam(
     learning_rate: Rate,
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     mu_dtype: Dtype = None,
     *,
@@ -105,7 +105,7 @@ def nadamw(
     learning_rate: Rate,
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     mu_dtype: Dtype = None,
     weight_decay: Rate = 1e-4,

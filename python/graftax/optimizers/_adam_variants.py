@@ -1,6 +1,6 @@
 """Relatives of Adam that estimate the gradient's size in other ways."""
 
-from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, Rate
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, Fraction, NonNegative, Rate
 from graftax._core.factory.recipe import recipe
 from graftax._core.types import GradientTransformation, MaskOrFn
 from graftax.combinators._chain import chain
@@ -22,7 +22,7 @@ def adabelief(
     learning_rate: Rate,
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-16,
+    eps: Epsilon = 1e-16,
     eps_root: NonNegative = 1e-16,
     weight_decay: Rate | None = None,
     weight_decay_mask: MaskOrFn = None,
@@ -112,7 +112,7 @@ def adan(
     b1: Decay = 0.98,
     b2: Decay = 0.92,
     b3: Decay = 0.99,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 1e-8,
     weight_decay: Rate = 0.0,
     mask: MaskOrFn = None,
@@ -141,7 +141,7 @@ def amsgrad(
     learning_rate: Rate,
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     mu_dtype: Dtype = None,
     bias_correction_mu: bool = True,
@@ -167,7 +167,7 @@ def radam(
     learning_rate: Rate,
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     threshold: Threshold = 5.0,
     *,
@@ -195,7 +195,7 @@ def yogi(
     learning_rate: Rate,
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-3,
+    eps: Epsilon = 1e-3,
     *,
     mu_dtype: Dtype = None,
     nu_dtype: Dtype = None,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, Rate, Real
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, Fraction, NonNegative, Rate, Real
 from graftax._core.factory.recipe import recipe
 from graftax._core.numerics import widen
 from graftax._core.types import GradientTransformation, MaskOrFn
@@ -20,7 +20,7 @@ def lamb(
     learning_rate: Rate,
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-6,
+    eps: Epsilon = 1e-6,
     eps_root: NonNegative = 0.0,
     weight_decay: Rate = 0.0,
     mask: MaskOrFn = None,
@@ -52,7 +52,7 @@ def novograd(
     learning_rate: Rate,
     b1: Fraction = 0.9,
     b2: Fraction = 0.25,
-    eps: NonNegative = 1e-6,
+    eps: Epsilon = 1e-6,
     eps_root: NonNegative = 0.0,
     weight_decay: Real = 0.0,
     *,

@@ -1,6 +1,6 @@
 """Optimizers for games, such as a GAN's, which extrapolate from their last two steps."""
 
-from graftax._core.factory.arguments import Decay, Dtype, NonNegative, Rate, Real
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, NonNegative, Rate, Real
 from graftax._core.factory.link import member, wrong_state
 from graftax._core.factory.recipe import recipe
 from graftax._core.types import GradientTransformation, OptState, Updates
@@ -57,7 +57,7 @@ def optimistic_adam_v2(
     beta: Real = 1.0,
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     mu_dtype: Dtype = None,
     nesterov: bool = True,
@@ -92,7 +92,7 @@ def optimistic_adam(
     optimism: Real | None = None,
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     mu_dtype: Dtype = None,
     *,

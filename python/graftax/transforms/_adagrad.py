@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from jax import Array
 
-from graftax._core.factory.arguments import Dtype, Fraction, NonNegative
+from graftax._core.factory.arguments import Dtype, Fraction, NonNegative, Positive
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_kernel
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, root, sqrt
 from graftax._core.state.fill import average, running_sum
 from graftax._core.state.slots import Slot, declare
 from graftax._core.types import GradientTransformation, Params, Updates
@@ -24,7 +24,7 @@ class ScaleByRssState(NamedTuple):
 @leafwise("update, sum_of_squares")
 def _rss(g: Array, sum_of_squares: Array, *, eps: Array) -> tuple[Array, Array]:
     sum_of_squares = sum_of_squares + abs_sq(g)
-    return divide(g, sqrt(sum_of_squares + eps)), sum_of_squares
+    return divide(g, root(sum_of_squares + eps, g)), sum_of_squares
 
 
 @recipe
@@ -78,7 +78,7 @@ def _adadelta(g: Array, e_g: Array, e_x: Array, *, rho: Ema, eps: Array) -> tupl
 
 @recipe
 def scale_by_adadelta(
-    rho: Fraction = 0.9, eps: NonNegative = 1e-6, *, accumulator_dtype: Dtype = None
+    rho: Fraction = 0.9, eps: Positive = 1e-6, *, accumulator_dtype: Dtype = None
 ) -> GradientTransformation:
     """Return `x = g * sqrt(e_x + eps) / sqrt(e_g + eps)`, for averages of `|x|^2` and `|g|^2`.
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from graftax._core.factory.arguments import Decay, Dtype, NonNegative
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, NonNegative
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_kernel
 from graftax._core.kernel.leafwise import Kernel, leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, root
 from graftax._core.state.age import aged
 from graftax._core.state.fill import average
 from graftax._core.state.slots import Count, Slot, declare
@@ -72,14 +72,14 @@ def _adam(
     b1, b2 = b1.since(born), b2.since(born)
     mu, nu = b1(mu, g), b2(nu, abs_sq(g))
     direction = b1.look_ahead(mu, g) if nesterov else b1.debias(mu)
-    return divide(direction, sqrt(b2.debias(nu) + eps_root) + eps), mu, nu
+    return divide(direction, root(b2.debias(nu) + eps_root, direction, b2.rest) + eps), mu, nu
 
 
 @recipe
 def scale_by_adam(
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     mu_dtype: Dtype = None,
     *,

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, Rule
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, Fraction, NonNegative, Rule
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.variants import as_variant
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, sqrt
+from graftax._core.numerics import Ema, abs_sq, divide, root, sqrt
 from graftax._core.state.age import by_age
 from graftax._core.types import GradientTransformation
 from graftax.transforms._adam import AgedScaleByAdamState, ScaleByAdamState, from_moments
@@ -70,14 +70,15 @@ def _yogi(
     b1, b2 = b1.since(born), b2.since(born)
     square = abs_sq(g).real
     mu, nu = b1(mu, g), nu.real + b2.rest * jnp.sign(square - nu.real) * square
-    return divide(b1.debias(mu), sqrt(b2.debias(nu) + eps_root) + eps), mu, nu
+    m = b1.debias(mu)
+    return divide(m, root(b2.debias(nu) + eps_root, m, b2.rest) + eps), mu, nu
 
 
 @recipe
 def scale_by_yogi(
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-3,
+    eps: Epsilon = 1e-3,
     eps_root: NonNegative = 0.0,
     initial_accumulator_value: NonNegative = 1e-6,
     *,
@@ -146,7 +147,7 @@ def _radam(
     first, second = b1.since(born), b2.since(born)
     mu, nu = b1(mu, g), b2(nu, abs_sq(g))
     direction = first.look_ahead(mu, g) if nesterov else first.debias(mu)
-    adapted = divide(r * direction, sqrt(second.debias(nu) + eps_root) + eps)
+    adapted = divide(r * direction, root(second.debias(nu) + eps_root, direction, b2.rest) + eps)
     return jnp.where(r < 0, direction, adapted), mu, nu
 
 
@@ -154,7 +155,7 @@ def _radam(
 def scale_by_radam(
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     threshold: Threshold = 5.0,
     *,

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.factory.arguments import Decay, Dtype, NonNegative
-from graftax._core.factory.link import Expecting
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, NonNegative
 from graftax._core.factory.recipe import recipe
+from graftax._core.factory.stateful import from_update
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, safe_increment, sqrt
-from graftax._core.state.age import aged, births, by_age
-from graftax._core.state.fill import average, full, zero_count
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, root, safe_increment
+from graftax._core.state.age import aged, by_age
+from graftax._core.state.fill import average, full
 from graftax._core.state.slots import Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, OptState, Params, Updates
 
@@ -53,7 +53,7 @@ def _adan(
     change = jnp.where(by_age(lambda age: age > 1, t, born, g), g - last, 0)
     m, v, n = b1(m, g), b2(v, change), b3(n, abs_sq(g + b2.decay * change))
     direction = b1.debias(m) + b2.decay * b2.debias(v)
-    return divide(direction, sqrt(b3.debias(n) + eps_root) + eps), m, v, n, g
+    return divide(direction, root(b3.debias(n) + eps_root, direction, b3.rest) + eps), m, v, n, g
 
 
 @recipe
@@ -61,7 +61,7 @@ def scale_by_adan(
     b1: Decay = 0.98,
     b2: Decay = 0.92,
     b3: Decay = 0.99,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     *,
     accumulator_dtype: Dtype = None,
@@ -91,9 +91,9 @@ def scale_by_adan(
     cls: Any = AgedScaleByAdanState if track_age else ScaleByAdanState
     decays = {"b1": b1, "b2": b2, "b3": b3}
 
-    def init(params: Params) -> OptState:
+    def start(params: Params) -> dict[str, Updates]:
         m, v, n = (average(params, b, accumulator_dtype, "accumulator_dtype") for b in (b1, b2, b3))
-        return cls(m, v, n, full(params), zero_count(), *([births(params)] if track_age else []))
+        return {"m": m, "v": v, "n": n, "g": full(params)}
 
     # `from_kernel` cannot serve, as it takes `g` for the gradient and `count` for the counter.
     def update(updates: Updates, state: OptState) -> tuple[Updates, OptState]:
@@ -103,4 +103,4 @@ def scale_by_adan(
         updates, *new = _adan(updates, *slots, t=t, eps=eps, eps_root=eps_root, **emas)
         return updates, cls(*new, t, *state[5:])
 
-    return GradientTransformation(init, Expecting(cls, update))
+    return from_update(cls, start, update)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.factory.arguments import Decay, Dtype, NonNegative
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, NonNegative
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_kernel
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, root
 from graftax._core.state.age import aged
 from graftax._core.state.fill import average, full
 from graftax._core.state.slots import Count, Slot, declare
@@ -51,14 +51,15 @@ def _amsgrad(
     b1, b2 = b1.since(born), b2.since(born)
     mu, nu = b1(mu, g), b2(nu, abs_sq(g))
     nu_max = jnp.maximum(nu_max.real, b2.debias(nu).real)
-    return divide(b1.debias(mu), sqrt(nu_max + eps_root) + eps), mu, nu, nu_max
+    m = b1.debias(mu)
+    return divide(m, root(nu_max + eps_root, m, b2.rest) + eps), mu, nu, nu_max
 
 
 @recipe
 def scale_by_amsgrad(
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     mu_dtype: Dtype = None,
     bias_correction_mu: bool = True,

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from jax import Array
 
-from graftax._core.factory.arguments import Decay, Dtype, NonNegative
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, NonNegative
 from graftax._core.factory.recipe import recipe
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, sqrt
+from graftax._core.numerics import Ema, abs_sq, divide, root
 from graftax._core.state.age import aged
 from graftax._core.state.slots import Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, Updates
@@ -45,14 +45,14 @@ def _belief(
     # With `eps_root` added last, XLA would copy the old `nu` to compute the new one twice.
     nu = b2.decay * nu + (b2.rest * abs_sq(g - mu) + eps_root)
     direction = b1.look_ahead(mu, g) if nesterov else b1.debias(mu)
-    return divide(direction, sqrt(b2.debias(nu)) + eps), mu, nu
+    return divide(direction, root(b2.debias(nu), direction, b2.rest) + eps), mu, nu
 
 
 @recipe
 def scale_by_belief(
     b1: Decay = 0.9,
     b2: Decay = 0.999,
-    eps: NonNegative = 1e-16,
+    eps: Epsilon = 1e-16,
     eps_root: NonNegative = 1e-16,
     *,
     nesterov: bool = False,

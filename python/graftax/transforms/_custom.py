@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from graftax._core.align import Columns, shape_of, with_zeros_spread
-from graftax._core.factory.boundary import as_floats
 from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.marks import as_floats, marked_like
 from graftax._core.numerics import is_inert
 from graftax._core.types import GradientTransformation, OptState, Params, Updates, init_empty_state
 
@@ -24,7 +24,8 @@ def _from_function(
         updates: Updates, state: OptState, params: Params = None
     ) -> tuple[Updates, OptState]:
         _refuse_broadcasts(Columns("updates", updates), params)
-        return with_zeros_spread(apply(updates, params), updates, params), state
+        result = with_zeros_spread(apply(updates, params), updates, params)
+        return marked_like(updates, result), state
 
     return GradientTransformation(init_empty_state, update)
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax
 
 from graftax._core.factory.arguments import Dtype, Fraction
-from graftax._core.factory.boundary import as_floats
 from graftax._core.factory.link import member
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import only_reporting
+from graftax._core.kernel.marks import as_floats
 from graftax._core.numerics import is_trainable, widen
 from graftax._core.state.measurements import first_record, next_record
 from graftax._core.state.slots import Global, declare

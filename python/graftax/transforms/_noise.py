@@ -9,7 +9,7 @@ from jax import Array
 
 from graftax._core.factory.arguments import NonNegative, Real
 from graftax._core.factory.recipe import recipe
-from graftax._core.numerics import is_inert, safe_increment, sqrt, widen
+from graftax._core.numerics import common_dtype, is_inert, safe_increment, sqrt, widen
 from graftax._core.state.fill import fresh_key, zero_count
 from graftax._core.state.slots import Count, Global, declare
 from graftax._core.types import Counter, GradientTransformation, Params, Updates
@@ -35,7 +35,7 @@ def with_noise(tree: Updates, key: Array, std: Array) -> Updates:
 def _noisy(g: Array, keys: Array, index: Array, std: Array) -> Array:
     wide = widen(g)
     noise = jax.random.normal(keys[index], g.shape, wide.dtype)
-    return (wide + std.astype(wide.dtype) * noise).astype(g.dtype)
+    return (wide + std.astype(wide.dtype) * noise).astype(common_dtype([g]))
 
 
 @jax.jit

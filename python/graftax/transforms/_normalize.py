@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.factory.arguments import NonNegative, Real
+from graftax._core.factory.arguments import Epsilon, Real
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateless import of_updates
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import divide
+from graftax._core.numerics import divide, resolved
 from graftax._core.types import GradientTransformation
 from graftax.transforms._clip import global_norm
 
@@ -36,12 +36,12 @@ def centralize() -> GradientTransformation:
 
 @leafwise()
 def _normalize(g: Array, *, size: Array, target: Array, eps: Array) -> Array:
-    return g * divide(target, size + eps)
+    return g * divide(target, size + resolved(eps, g.size))
 
 
 @recipe
 def normalize_by_update_norm(
-    scale_factor: Real = 1.0, eps: NonNegative = 1e-6
+    scale_factor: Real = 1.0, eps: Epsilon = 1e-6
 ) -> GradientTransformation:
     """Multiply all updates by one factor, `scale_factor / (global_norm(updates) + eps)`.
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.factory.arguments import Dtype, Fraction, NonNegative, Real
+from graftax._core.factory.arguments import Dtype, Epsilon, Fraction, NonNegative, Real
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_kernel
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, divide, ema_of, sqrt, sum_sq
+from graftax._core.numerics import Ema, divide, ema_of, resolved, sqrt, sum_sq
 from graftax._core.state.fill import average
 from graftax._core.state.slots import Count, Slot, declare, per_leaf
 from graftax._core.types import Counter, GradientTransformation, Updates
@@ -38,7 +38,7 @@ def _novograd(
     eps_root: Array,
     decay: Array,
 ) -> tuple[Array, Array, Array]:
-    square = sum_sq(g)
+    square, eps = sum_sq(g), resolved(eps, g.size)
     nu = jnp.where(first, square, b2(nu.real, square))
     mu = jnp.where(first, 0, b1) * mu + g * divide(1.0, sqrt(nu + eps_root) + eps) + decay * p
     return mu, mu, nu
@@ -48,7 +48,7 @@ def _novograd(
 def scale_by_novograd(
     b1: Fraction = 0.9,
     b2: Fraction = 0.25,
-    eps: NonNegative = 1e-8,
+    eps: Epsilon = 1e-8,
     eps_root: NonNegative = 0.0,
     weight_decay: Real = 0.0,
     mu_dtype: Dtype = None,

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, check
+from graftax._core.factory.arguments import Decay, Dtype, Epsilon, Fraction, NonNegative, check
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_kernel
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, root
 from graftax._core.state.fill import average, full
 from graftax._core.state.slots import Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, Params, Updates
@@ -64,7 +64,8 @@ def _rms(
         mu = ema(mu, g)
         # Rounding takes the difference below zero when the gradient is constant.
         variance = jnp.maximum(variance - abs_sq(ema.debias(mu)).real, 0)
-    return divide(g, sqrt(variance + eps) if eps_in_sqrt else sqrt(variance) + eps), mu, nu
+    size = root(variance + eps, g, ema.rest) if eps_in_sqrt else root(variance, g, ema.rest) + eps
+    return divide(g, size), mu, nu
 
 
 def _rescale(
@@ -72,6 +73,8 @@ def _rescale(
 ) -> GradientTransformation:
     if "count" in cls._fields:
         check(Decay, name, decay=decay)
+    if not options["eps_in_sqrt"]:
+        check(Epsilon, name, eps=options["eps"])
 
     def start(params: Params) -> dict[str, Updates]:
         mu = {"mu": full(params, 0, dtype)} if "mu" in cls._fields else {}

@@ -10,7 +10,7 @@ from graftax._core.factory.arguments import Dtype, Fraction, NonNegative
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_kernel
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, outer, sqrt
+from graftax._core.numerics import Ema, abs_sq, divide, ema_of, outer, root
 from graftax._core.state.fill import average, running_sum
 from graftax._core.state.per_axis import per_axis, vectors
 from graftax._core.state.slots import Slot, declare
@@ -32,7 +32,7 @@ def _sm3(
     bound = functools.reduce(jnp.minimum, outer([vector.real for vector in mu]))
     total = b2.decay * bound + jnp.where(b2.rest == 0, 1, b2.rest) * abs_sq(g).real
     others = [tuple(a for a in range(g.ndim) if a != axis) for axis in range(len(mu))]
-    nu = b1(nu, divide(g, sqrt(total + eps)))
+    nu = b1(nu, divide(g, root(total + eps, g)))
     return nu, [jnp.max(total, axes, initial=0) for axes in others], nu
 
 

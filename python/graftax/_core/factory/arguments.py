@@ -9,6 +9,7 @@ import inspect
 import numbers
 import types
 import typing
+import warnings
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
 
@@ -17,7 +18,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from graftax._core.errors import PrecisionWarning
 from graftax._core.types import Schedule
+
+_LEAST_EPS = 1e-17
+_TINY_EPS = (
+    f"An eps below {_LEAST_EPS} does less than it says: gradients that small have squares that "
+    f"underflow in float32, so their steps are only estimated. Pass eps={_LEAST_EPS} or more."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +39,7 @@ class Rule:
         whole: The value is a whole number.
         optional: None is accepted too.
         schedulable: A function of the step is accepted too.
+        beside_root: The value is added to the root of a sum of squares.
     """
 
     expects: str
@@ -39,6 +48,7 @@ class Rule:
     whole: bool = False
     optional: bool = False
     schedulable: bool = False
+    beside_root: bool = False
 
     def __repr__(self) -> str:
         # `help` prints it in every signature.
@@ -68,9 +78,26 @@ class Rule:
         if not isinstance(value, numbers.Number | np.generic | np.ndarray | jax.Array):
             raise TypeError(f"{problem}, but got a {type(value).__name__}. Pass a number.")
         values = np.real(np.asarray(value)).astype(np.float64)
-        if not np.all(self.holds(values)) or (self.whole and np.any(values != np.floor(values))):
+        if not self.accepts(values):
             got = f"got {value}" if values.ndim == 0 else "some of its entries are not"
             raise ValueError(f"{problem}, but {got}.")
+        if jax.dtypes.canonicalize_dtype(float) == np.float64:
+            return
+        if self.is_real and not self.accepts(_in_float32(values)):
+            raise ValueError(f"{problem}, but float32 rounds {value} to {_in_float32(values)}.")
+        if self.beside_root and np.any((values > 0) & (values < _LEAST_EPS)):
+            warnings.warn(_TINY_EPS, PrecisionWarning, stacklevel=1)
+
+    def accepts(self, values: Any) -> bool:
+        """Whether all of a NumPy array's values can work."""
+        return bool(np.all(self.holds(values) & (not self.whole or values == np.floor(values))))
+
+
+def _in_float32(values: Any) -> Any:
+    """`values` as XLA rounds and flushes them. One that would be infinite stays as it is."""
+    limits, size = np.finfo(np.float32), np.abs(values)
+    rounded = np.clip(values, limits.min, limits.max).astype(np.float32)
+    return np.where(size < limits.tiny, 0, np.where(size > limits.max, values, rounded))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,6 +156,7 @@ def check(annotation: Any, factory: str, **arguments: Any) -> None:
 
 Real: TypeAlias = Annotated[ArrayLike, Rule("a finite number", np.isfinite)]
 NonNegative: TypeAlias = Annotated[ArrayLike, Rule("at least 0", lambda x: x >= 0)]
+Epsilon: TypeAlias = Annotated[ArrayLike, Rule("at least 0", lambda x: x >= 0, beside_root=True)]
 Positive: TypeAlias = Annotated[ArrayLike, Rule("above 0", lambda x: x > 0)]
 Fraction: TypeAlias = Annotated[ArrayLike, Rule("in [0, 1]", lambda x: (x >= 0) & (x <= 1))]
 # 1 is excluded because a bias correction would divide by zero.

@@ -1,9 +1,6 @@
-"""What happens once per step, around the outermost `update`.
+"""What happens once per step, around the outermost `update`."""
 
-A leaf that cannot be trained travels through the links as boolean zeros. No real gradient has
-that dtype, so `leafwise` knows to skip it, and a foreign link can still do arithmetic on it.
-"""
-
+import operator
 from typing import Any
 
 import jax
@@ -11,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from graftax._core.align import Columns, shape_of
+from graftax._core.kernel.marks import in_flight, with_marks
 from graftax._core.kernel.resharding import mesh_of, update_on_mesh
-from graftax._core.numerics import is_inert, is_trainable
 from graftax._core.state.variables import bare, needs_bare_arrays, wrapped_like
 from graftax._core.types import Link, OptState, Params, PyTree, Updates
 
@@ -39,15 +36,8 @@ def guarded_update(
         return wrapped_like(result, updates), wrapped_like(new, state)
     given = Columns("updates", updates)
     weights = _weights(given, _like(updates, params)) or [None] * len(given.leaves)
-    inert = [
-        i
-        for i, (g, p) in enumerate(zip(given.leaves, weights, strict=True))
-        if g is not None and (is_inert(g) or not (p is None or is_trainable(p)))
-    ]
-    if inert:
-        marked = list(given.leaves)
-        for i in inert:
-            marked[i] = np.zeros(np.shape(marked[i]), bool)
+    marked, inert = with_marks(given, weights)
+    if any(map(operator.is_not, marked, given.leaves)):
         updates = given.tree(marked)
     # Links pass float16 leaves on in float32, where a small rate cannot flush them to zero.
     halves = [i for i, p in enumerate(weights) if _is_half(p) and _is_half(given.leaves[i])]
@@ -64,10 +54,11 @@ def guarded_update(
             result.leaves[i] = _zero_update(result.leaves[i], weights[i])
         return result.tree(result.leaves)
 
-    if (mesh := mesh_of(given.leaves + weights)) is not None:
-        result, state = update_on_mesh(mesh, link, updates, state, params, extra_args)
-    else:
-        result, state = link(updates, state, params, extra_args)
+    with in_flight(inert):
+        if (mesh := mesh_of(given.leaves + weights)) is not None:
+            result, state = update_on_mesh(mesh, link, updates, state, params, extra_args)
+        else:
+            result, state = link(updates, state, params, extra_args)
     if not returns_updates:
         return result, state
     if _is_pair(result) and _is_pair(params) and not _is_pair(updates):
@@ -96,11 +87,6 @@ def _check_fit(result: Columns, params: Params, given: Columns) -> None:
 def fast_weights(params: Params) -> Params:
     """The weights that gradients belong to: under `lookahead`, the fast ones."""
     return params.fast if _is_pair(params) else params
-
-
-def as_floats(tree: PyTree) -> PyTree:
-    """Put float zeros in place of the marks of untrainable leaves, for a user's function."""
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32) if is_inert(x) else x, tree)
 
 
 def _is_pair(tree: PyTree) -> bool:

@@ -10,6 +10,7 @@ import jax
 from graftax._core.align import refuse_broadcast, with_zeros_spread
 from graftax._core.errors import MissingArgumentError
 from graftax._core.factory.arguments import annotation_of
+from graftax._core.kernel.marks import marked_like
 from graftax._core.namesakes import in_classes_of
 from graftax._core.numerics import cast_like
 from graftax._core.state.slots import Global, declaration
@@ -134,6 +135,7 @@ def _adapt(name: str, update: Callable[..., Any], *, foreign: bool) -> Link:
             new_updates = with_zeros_spread(new_updates, updates, params)
             refuse_broadcast(name, "updates", updates, new_updates)
             refuse_broadcast(name, "the state", state, new_state)
+            new_updates = marked_like(updates, new_updates)
         # A state that optax made may be a loop's carry.
         return new_updates, in_classes_of(state, new_state)
 

@@ -173,6 +173,11 @@ def same_recipe(a: Any, b: Any) -> bool:
     return a is b or fingerprint(a) == fingerprint(b)
 
 
+def factories() -> list[Callable[..., Any]]:
+    """Every factory that has been decorated."""
+    return list(_RULES)
+
+
 def injectable_rules(factory: Callable[..., Any]) -> dict[str, Rule] | None:
     """The rules of a factory's hyperparameters, or None if it is foreign."""
     rules = _RULES.get(factory) if inspect.isfunction(factory) or inspect.isclass(factory) else None

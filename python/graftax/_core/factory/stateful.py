@@ -11,7 +11,7 @@ from graftax._core.factory.link import Expecting, own_link
 from graftax._core.kernel.leafwise import Kernel
 from graftax._core.numerics import safe_increment
 from graftax._core.state.age import births
-from graftax._core.state.fill import zero_count
+from graftax._core.state.fill import holding_squares, zero_count
 from graftax._core.state.slots import Count, declaration
 from graftax._core.types import GradientTransformation, OptState, Params, PyTree, Updates
 
@@ -39,7 +39,7 @@ def from_kernel(
     def init(params: Params) -> OptState:
         count = {"count": zero_count()} if counted else {}
         born = {"born": births(params)} if "born" in cls._fields else {}
-        return cls(**count, **start(params), **born)
+        return holding_squares(cls(**count, **start(params), **born))
 
     def step(updates: Updates, state: OptState, params: Params) -> tuple[Updates, OptState]:
         fields = state._asdict()
@@ -86,7 +86,7 @@ def from_update(
     def init(params: Params) -> OptState:
         first = {name: jnp.full((), count, jnp.int32) for name, count in counts.items()}
         born = {"born": births(params)} if "born" in cls._fields else {}
-        return cls(**first, **start(params), **born)
+        return holding_squares(cls(**first, **start(params), **born))
 
     @functools.wraps(update)
     def step(*args: Any, **extra_args: Any) -> tuple[Updates, OptState]:

@@ -1,12 +1,18 @@
 """Add updates to parameters."""
 
+import warnings
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from graftax._core.align import Columns, refuse_sparse, shape_of
+from graftax._core.errors import PrecisionWarning
 from graftax._core.kernel.batches import map_rows
+from graftax._core.kernel.marks import untrainable
 from graftax._core.kernel.resharding import mesh_of, sharded_like
-from graftax._core.numerics import is_inert, wide_dtype
+from graftax._core.numerics import is_inert, is_trainable, wide_dtype
 from graftax._core.types import Params, Updates
 
 
@@ -14,7 +20,7 @@ def apply_updates(params: Params, updates: Updates) -> Params:
     """Return `params + updates`, in the dtypes and shardings of `params`.
 
     A parameter whose update is None stays as it is. An update has its parameter's shape, or is one
-    number for all of it.
+    number for all of it. An integer parameter takes only whole updates.
 
     Examples:
         >>> gx.apply_updates({"w": jnp.ones(2)}, {"w": jnp.array([0.5, -1.0])})
@@ -28,6 +34,8 @@ def apply_updates(params: Params, updates: Updates) -> Params:
             continue
         if shape_of(p) is None or shape_of(u) not in (shape_of(p), ()):
             raise given.mismatch(i, "updates", u)
+        if not (is_trainable(p) and is_trainable(u)):
+            _check_kinds(given, i, u)
         if not is_inert(u):
             rows[i] = p, u
     if mesh_of(given.leaves) is None:
@@ -36,6 +44,25 @@ def apply_updates(params: Params, updates: Updates) -> Params:
         sums = map_rows(_add, None, {i: (p, sharded_like(u, p)) for i, (p, u) in rows.items()})
         moved = {i: sharded_like(total, rows[i][0]) for i, total in sums.items()}
     return given.tree([moved.get(i, p) for i, p in enumerate(given.leaves)])
+
+
+def _check_kinds(given: Columns, i: int, u: Any) -> None:
+    """Refuse an update that its parameter would round away, or that would pass for a mark."""
+    p, traced = given.leaves[i], isinstance(u, jax.core.Tracer)
+    if is_trainable(p):
+        lost = jax.typeof(u).dtype == np.bool_ and (traced or np.any(u))
+    elif not is_trainable(u):
+        lost = False
+    elif not traced:
+        lost = np.any(np.asarray(u) % 1)
+    else:
+        lost = not any(w is not None and is_trainable(w) for w in given.leaves)
+        if not lost:
+            # It may be a buffer's zero update, which the caller has multiplied by a rate.
+            problem = untrainable(given.paths()[i], "update", u, p)
+            warnings.warn(f"{problem} Fractions are dropped.", PrecisionWarning, stacklevel=3)
+    if lost:
+        raise untrainable(given.paths()[i], "update", u, p)
 
 
 @jax.jit

@@ -16,12 +16,14 @@ import numpy as np
 from jax import lax
 
 from graftax._core.align import Columns, shape_of
+from graftax._core.errors import IntegerSlotError
 from graftax._core.kernel.batches import map_rows, sum_rows
 from graftax._core.numerics import (
     Ema,
     common_dtype,
     is_inert,
     is_inexact,
+    is_trainable,
     real_dtype,
     wide_dtype,
 )
@@ -83,13 +85,15 @@ class Kernel:
         common = jax.tree.map(jnp.asarray, tuple(traced.values())), totals
         fixed: Any = tuple((n, type(v), v) for n, v in shared.items() if n not in traced)
         jitted = self._jitted(tuple(traced), fixed, tuple(tree is None for tree in trees))
-        with contextlib.suppress(_MisfitError):
+        with contextlib.suppress(_MisfitError, IntegerSlotError):
             return reference, rows, over(jitted, common, active)
         for index, row in active.items():
             try:
                 jitted.eval_shape(common, *row)
             except _MisfitError as misfit:
                 raise reference.mismatch(index, *misfit.args) from None
+            except IntegerSlotError as error:
+                raise IntegerSlotError(reference.paths()[index], error.args[1]) from None
         raise AssertionError("A leaf was refused in a batch, but not alone.")
 
     def _skipped(self, row: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -107,9 +111,7 @@ class Kernel:
             given = dict(zip(self.inputs, row, strict=True))
             self._check_shapes(given, absent)
             arrays = jax.tree.leaves(row)
-            others = jax.tree.leaves(row[1:])
-            if others and all(jnp.issubdtype(x.dtype, jnp.integer) for x in others):
-                # Integer slots belong to an integer parameter.
+            if not is_trainable(given.get("p")):
                 inert = jnp.zeros(row[0].shape, bool)
                 return common if totals else self._skipped((inert, *row[1:]))
             narrow = common_dtype(arrays)
@@ -191,6 +193,8 @@ def _cast_floats(tree: PyTree, dtype: np.dtype[Any]) -> PyTree:
 
 def _cast_back(name: str, given: PyTree, results: PyTree) -> PyTree:
     def cast(like: Any, result: jax.Array) -> jax.Array:
+        if is_inexact(result.dtype) and not is_inexact(like.dtype):
+            raise IntegerSlotError("", _label(name))
         if result.shape == like.shape:
             real = like.dtype.kind != "c"
             return lax.convert_element_type(result.real if real else result, like.dtype)

@@ -5,7 +5,7 @@ import contextvars
 import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,11 @@ from jax.typing import ArrayLike
 
 from graftax._core.errors import PrecisionWarning
 from graftax._core.numerics import is_inexact
-from graftax._core.state.slots import Shape
+from graftax._core.state.slots import Shape, Slot, declaration
 from graftax._core.types import Params, PyTree
 from graftax._core.values import brief
 
+_State = TypeVar("_State")
 _QUIET = contextvars.ContextVar("quiet", default=False)
 # An average may stall this far short of its target before it earns a warning.
 _TOLERATED_STALL = 0.1
@@ -148,6 +149,24 @@ def _warn_of_stall(slot: PyTree, share: float, what: str, option: str) -> None:
                 PrecisionWarning,
                 stacklevel=3,
             )
+
+
+def holding_squares(state: _State) -> _State:
+    """Return a declared state, with a warning if a slot of squares has too few exponent bits."""
+    declared = declaration(type(state))
+    for name, kind in declared.fields.items() if declared and not _QUIET.get() else ():
+        if not isinstance(kind, Slot) or kind.signed:
+            continue
+        for used in filter(is_inexact, {x.dtype for x in jax.tree.leaves(getattr(state, name))}):
+            if (least := float(jnp.finfo(used).tiny)) > 1e-30:
+                warnings.warn(
+                    f"The state's {name} is {used}, in which the square of a gradient below "
+                    f"{least**0.5:.0e} underflows, and so does eps. Such steps come out too "
+                    "large. Give that slot the dtype jnp.float32, or use gx.store_state.",
+                    PrecisionWarning,
+                    stacklevel=3,
+                )
+    return state
 
 
 @contextlib.contextmanager

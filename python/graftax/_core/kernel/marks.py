@@ -1,0 +1,120 @@
+"""Leaves that cannot be trained: integers, bools and PRNG keys.
+
+Their gradients travel through the links as boolean zeros. No real gradient has that dtype, so
+`leafwise` knows to skip them, and a foreign link can still do arithmetic on them.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from graftax._core.align import Columns, structure_of
+from graftax._core.numerics import is_inert, is_trainable, real_dtype, wide_dtype
+from graftax._core.types import OptState, Params, PyTree, Updates
+
+_IN_FLIGHT = contextvars.ContextVar("marks", default=False)
+
+
+def with_marks(given: Columns, weights: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    """The gradients as the links take them, and the places of the marks among them.
+
+    It raises for a leaf that cannot move although its gradient shows that it was meant to.
+    """
+    leaves, found = list(given.leaves), []
+    for i, (g, p) in enumerate(zip(given.leaves, weights, strict=True)):
+        if g is None or (is_trainable(g) and is_trainable(p)):
+            continue
+        dtype = jax.typeof(g).dtype
+        is_number = jnp.issubdtype(dtype, jnp.number)
+        if is_number and is_trainable(p):
+            if p is not None:
+                leaves[i] = jnp.asarray(g, real_dtype(wide_dtype(jnp.result_type(p))))
+            continue
+        leaves[i] = _mark(g)
+        found.append(i)
+        if not (is_number or dtype == np.bool_) or _IN_FLIGHT.get():
+            continue
+        if not isinstance(g, jax.core.Tracer):
+            with jax.ensure_compile_time_eval():
+                meant = bool(jnp.any(jnp.asarray(g)))
+        elif is_trainable(p):
+            meant = p is not None
+        else:
+            # `zeros_like` of a buffer is an integer too. It is a mistake if nothing else trains.
+            trains = any(w is not None and is_trainable(w) for w in weights)
+            meant = is_trainable(g) or (is_number and not trains)
+        if meant:
+            raise untrainable(given.paths()[i], "gradient", g, p)
+    return leaves, found
+
+
+def untrainable(path: str, role: str, change: Any, param: Any) -> TypeError:
+    """The error for a gradient or an update that cannot move its parameter."""
+    start = f"At {path or '(the root)'!r}, the {role} is {jax.typeof(change).dtype}"
+    if is_trainable(param):
+        return TypeError(f"{start}, so nothing would move. Convert it with .astype(float).")
+    return TypeError(
+        f"{start} but the parameter is {jax.typeof(param).dtype}, which cannot be trained. Make "
+        "the parameter a float, with .astype(float) or as in 0.0. If it is a buffer, pass None "
+        f"as its {role}, or what jax.grad(..., allow_int=True) gives."
+    )
+
+
+@contextlib.contextmanager
+def in_flight(marks: Sequence[int]) -> Iterator[None]:
+    """A foreign link may turn marks into floats, and pass those to an `update` of ours."""
+    token = _IN_FLIGHT.set(bool(marks) or _IN_FLIGHT.get())
+    try:
+        yield
+    finally:
+        _IN_FLIGHT.reset(token)
+
+
+def as_floats(tree: PyTree) -> PyTree:
+    """Put float zeros in place of the marks, for a user's function."""
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32) if is_inert(x) else x, tree)
+
+
+def trial_gradients(params: Params) -> Updates:
+    """The parameters as stand-ins for their gradients, to trace an update with."""
+    return jax.tree.map(lambda p: p if is_trainable(p) else _mark(p), params)
+
+
+def marked_like(before: Updates, after: Updates) -> Updates:
+    """The result of foreign code, with the marks that it was given back in their places."""
+    if not any(map(is_inert, jax.tree.leaves(before))):
+        return after
+    old, new = Columns("updates", before), Columns("updates", after)
+    if old.structure != new.structure:
+        return after
+    pairs = zip(old.leaves, new.leaves, strict=True)
+    return new.tree([_mark(b) if is_inert(a) and b is not None else b for a, b in pairs])
+
+
+def _mark(leaf: Any) -> Any:
+    return np.zeros(np.shape(leaf), bool)
+
+
+def with_float_slots(
+    init: Callable[[Params], OptState], state: OptState, updates: Updates, params: Params
+) -> OptState:
+    """`state`, in which the slots that began from integers begin again from floats.
+
+    No update has changed them. They are not converted, as a first value of 0.1 has become 0.
+    """
+
+    def stand_in(g: Any) -> Any:
+        return jnp.zeros(np.shape(g), int if is_inert(g) else float)
+
+    fresh = init(jax.tree.map(stand_in, updates) if params is None else params)
+    old, new = jax.tree.leaves(state), jax.tree.leaves(fresh)
+    if list(map(np.shape, old)) != list(map(np.shape, new)):
+        return state
+    pairs = zip(old, new, strict=True)
+    leaves = [b if is_trainable(b) and not is_trainable(a) else a for a, b in pairs]
+    return structure_of(state).unflatten(leaves)

@@ -1,0 +1,90 @@
+"""Integer and bool leaves: which are buffers, and which are mistakes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import graftax as gx
+
+MODEL = {"ids": np.arange(2, dtype=np.int32), "w": np.ones(2, np.float32)}
+FLOAT0 = np.zeros(2, jax.dtypes.float0)
+
+
+@pytest.mark.parametrize("start", [0, np.int32(0), False])
+@pytest.mark.parametrize("value", [2.0, 2])
+def test_an_average_begun_from_an_integer_averages(start, value):
+    tx = gx.ema(0.9)
+    mean, state = tx.update(value, tx.init(start))
+    assert float(mean) == pytest.approx(2)
+    assert float(jax.jit(tx.update)(4.0, state)[0]) == pytest.approx((0.9 * 2 + 4) / 1.9)
+
+
+def test_a_buffer_keeps_its_integer_slots_beside_a_leaf_that_begins_again():
+    tx = gx.adagrad(1.0, 0.75)
+    updates, state = tx.update({"ids": FLOAT0, "w": 0.5}, tx.init({"ids": MODEL["ids"], "w": 0}))
+    assert float(updates["w"]) == pytest.approx(-0.5)
+    assert state[0].sum_of_squares["ids"].dtype == np.int32
+
+
+@pytest.mark.parametrize(
+    "gradient", [FLOAT0, None, np.zeros(2, np.int32)], ids=["float0", "none", "zeros_like"]
+)
+@pytest.mark.parametrize("foreign", [False, True])
+def test_a_model_with_a_buffer_trains(gradient, foreign):
+    tx = gx.chain(optax.chain(optax.scale(2.0), gx.adam(0.5))) if foreign else gx.adam(0.5)
+
+    def step(carry, _):
+        params, state = carry
+        ids = (
+            gradient if gradient is FLOAT0 else jax.tree.map(lambda g: g * params["ids"], gradient)
+        )
+        updates, state = tx.update({"ids": ids, "w": jnp.ones(2)}, state, params)
+        return (gx.apply_updates(params, updates), state), None
+
+    params, _ = jax.lax.scan(step, (MODEL, tx.init(MODEL)), length=2)[0]
+    np.testing.assert_allclose(params["w"], 0, atol=1e-4)
+    np.testing.assert_array_equal(params["ids"], MODEL["ids"], strict=True)
+
+
+def test_integers_alone_are_no_model():
+    tx, ids = gx.sgd(0.1), MODEL["ids"]
+    for update in tx.update, jax.jit(tx.update):
+        with pytest.raises(TypeError, match=r"At 'ids'.*int32, which cannot be trained"):
+            update({"ids": ids}, tx.init(ids), {"ids": ids})
+
+
+def test_apply_updates_refuses_what_would_be_rounded_away():
+    fractions, flags = {"ids": np.float32([0, 0.5]), "w": None}, {"ids": None, "w": MODEL["w"] > 0}
+    with pytest.raises(TypeError, match=r"At 'ids', the update is float32.*astype\(float\)"):
+        gx.apply_updates(MODEL, fractions)
+    with pytest.raises(TypeError, match="At 'ids'"):
+        jax.eval_shape(gx.apply_updates, MODEL | {"w": None}, fractions)
+    with pytest.raises(TypeError, match="At 'w', the update is bool"):
+        jax.eval_shape(gx.apply_updates, MODEL, flags)
+    assert gx.apply_updates(MODEL, {"ids": np.float32([2, 0]), "w": None})["ids"].tolist() == [2, 1]
+
+
+def test_a_buffer_s_traced_float_update_earns_a_warning():
+    with pytest.warns(gx.PrecisionWarning, match="At 'ids'.*Fractions are dropped"):
+        moved = jax.jit(gx.apply_updates)(MODEL, {"ids": np.zeros(2, "f"), "w": MODEL["w"]})
+    assert jax.tree.map(lambda x: x.tolist(), moved) == {"ids": [0, 1], "w": [2, 2]}
+
+
+@pytest.mark.parametrize(
+    "tx", [gx.add_noise(1.0, 0.0, key=0), gx.flatten(gx.scale(0.25))], ids=repr
+)
+def test_integer_updates_count_as_their_values_without_parameters(tx):
+    state, ids = tx.init(MODEL["w"]), MODEL["ids"]
+    got, want = jax.jit(lambda: [tx.update(g, state)[0] for g in (ids, ids.astype("f"))])()
+    np.testing.assert_array_equal(got, want, strict=True)
+
+
+def test_a_buffer_does_not_change_which_arguments_are_injected():
+    def make(rate, start):
+        return gx.adagrad(rate, start) if start > 0 else gx.sgd(rate)
+
+    assert list(jax.eval_shape(gx.inject_hyperparams(make)(0.1, 0.5).init, MODEL).hyperparams) == [
+        "rate"
+    ]
