@@ -1,6 +1,7 @@
 """One calling convention for every `update`, ours or foreign, inside a combinator."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -53,8 +54,15 @@ class Expecting:
     state: type
     update: Callable[..., tuple[Updates, OptState]]
 
-    def __call__(self, *args: Any, **extra_args: Any) -> tuple[Updates, OptState]:
-        return self.update(*args, **extra_args)
+    @functools.cached_property
+    def link(self) -> Link:
+        """The update as a combinator calls it, if no recipe has given it a name."""
+        return own_link(f"the update of {self.state.__name__}", self)
+
+    def __call__(
+        self, updates: Updates, state: OptState, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, OptState]:
+        return self.link(updates, state, params, extra_args)
 
 
 def own_link(name: str, update: Callable[..., Any]) -> Link:

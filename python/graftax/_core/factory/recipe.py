@@ -103,8 +103,19 @@ def _pick(made: Any, role: str) -> Any:
 def recipe(factory: Callable[_P, _Made]) -> Callable[_P, _Made]:
     """Decorate a factory of transformations or of schedules.
 
-    Arguments are checked against their annotations (see `arguments`). A transformation's `update`
-    is read through its own signature (see `link.own_link`).
+    Arguments are checked against their annotations, such as `Decay`, which also tell
+    `inject_hyperparams` what to keep in the state. The result prints and pickles as the call.
+
+    A transformation's `update` gains the shape checks and the handling of integer leaves, and is
+    read through its signature. It needs `params` if that has no default, and each keyword-only
+    argument receives the extra argument of its name.
+
+    Examples:
+        >>> @gx.extend.recipe
+        ... def signed(rate: gx.extend.Positive = 1.0):
+        ...     return gx.chain(gx.scale_by_sign(), gx.scale(-rate))
+        >>> signed(0.5)
+        signed(rate=0.5)
     """
     signature = inspect.signature(factory)
     rules = {n: rule for n in signature.parameters if (rule := rule_of(annotation_of(factory, n)))}

@@ -48,10 +48,15 @@ class Kernel:
         self._formula = formula
         self._map = functools.partial(map_rows, cheap=cheap)
         self.inputs = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
-        self.results = results
+        self.optional = {p.name for p in parameters if "None" in str(p.annotation)} | {"born"}
+        self.name, self.results = formula.__name__, results
         self._slots = {name: kind for name, kind in fields.items() if isinstance(kind, Slot)}
         self._slots.setdefault("born", BORN)
         self._jitted = functools.lru_cache(maxsize=64)(self._jit)
+
+    def knows_shape_of(self, slot: str) -> bool:
+        """Whether the kernel was told how that slot's shape follows its parameter's."""
+        return slot in self._slots
 
     def __call__(self, *trees: PyTree, **shared: Any) -> Any:
         """Return one tree for each result of the formula."""
@@ -121,7 +126,7 @@ class Kernel:
             # Complex leaves meet real hyperparameters.
             with jax.numpy_dtype_promotion("standard"):
                 outputs = self._formula(*inputs, **options, **{n: v for n, _, v in fixed})
-                outputs = outputs if len(self.results) > 1 else (outputs,)
+                outputs = self._one_for_each_result(outputs)
                 if totals is not None:
                     return numbers, tuple(a + b for a, b in zip(totals, outputs, strict=True))
             given["update"] = jax.ShapeDtypeStruct(row[0].shape, narrow)
@@ -132,6 +137,19 @@ class Kernel:
 
         apply.__name__ = self._formula.__name__.lstrip("_")
         return jax.jit(apply)
+
+    def _one_for_each_result(self, outputs: Any) -> Sequence[Any]:
+        # A lone result may be a slot of several arrays, but the update is one array.
+        several = isinstance(outputs, tuple | list) and (
+            self.results[1:] or "update" in self.results
+        )
+        outputs = outputs if several else (outputs,)
+        if len(outputs) != len(self.results):
+            raise TypeError(
+                f"{self.name} returns {len(outputs)} values, but leafwise was told of "
+                f"{', '.join(self.results)!r}. Name each one, as in leafwise('update, mu, nu')."
+            )
+        return tuple(outputs)
 
     def _check_shapes(self, given: dict[str, Any], absent: tuple[bool, ...]) -> None:
         shapes = {name: s for name, x in given.items() if (s := shape_of(x)) is not None}
@@ -160,7 +178,8 @@ def leafwise(
     belongs to an integer parameter, the formula is skipped and the slots stay as they are.
 
     Keyword arguments are shared by all leaves. Floats, arrays and `Ema`s are traced, and anything
-    else is static.
+    else is static. The formula is traced once for each shape and dtype, however many leaves there
+    are. `kernel.sum(...)` gives each result's sum over the leaves, in place of its tree.
 
     Args:
         results: Names what the formula returns, as in "update, mu, nu". A result named like an
@@ -169,8 +188,18 @@ def leafwise(
         state: The class whose declaration gives the slots' shapes, if some are not `g`'s.
         cheap: The one result is a few elementwise operations away from the arguments. At the end
             of a `packed` chain, it is then computed as the updates are cut out of their stacks.
+
+    Examples:
+        >>> @gx.extend.leafwise()
+        ... def decayed(g, p, *, rate):
+        ...     return g + rate * p
+        >>> decayed({"w": jnp.zeros(2)}, {"w": jnp.ones(2)}, rate=0.5)
+        {'w': Array([0.5, 0.5], dtype=float32)}
     """
-    return lambda formula: Kernel(formula, results.split(", "), state, cheap)
+    if not isinstance(results, str):
+        raise TypeError("leafwise takes the names of the results, as in @leafwise('update, mu').")
+    names = results.replace(",", " ").split()
+    return lambda formula: Kernel(formula, names, state, cheap)
 
 
 def _is_number(value: Any) -> bool:

@@ -24,9 +24,13 @@ BORN = Slot(axes=per_axis, signed=False, summary="min", learned=False, births=Tr
 
 
 def aged(cls: type) -> Any:
-    """The state class `Aged<cls>`, with one more field, `born`. Bind it beside `cls`, to pickle."""
+    """The state class `Aged<cls>`, with one more field, `born`. Bind it beside `cls`, to pickle.
+
+    A kernel that takes `born` can then correct each entry by its own age: `b2.since(born)`.
+    """
     declared = declaration(cls)
-    assert declared, "declare the class first"
+    if declared is None:
+        raise TypeError("aged: cls must be a class under @gx.slots.declare(...).")
     fields = {**declared.fields, "born": BORN}
     twin = collections.namedtuple(PREFIX + cls.__name__, fields, module=cls.__module__)  # type: ignore[misc]
     twin.__doc__ = f"`{cls.__name__}`, with the count at which each row and column was added."

@@ -70,7 +70,7 @@ def full(
     Args:
         params: The parameters.
         value: The first value of every element.
-        dtype: The slot's dtype, by default `slot_dtype`'s choice.
+        dtype: The slot's dtype, by default the parameter's, but float32 for float16 and float8.
         shape: Gives the slot's shape from the parameter's, if they differ.
     """
     traced: dict[Hashable, jax.Array] = {}
@@ -100,7 +100,12 @@ def _is_numeric(param: Any) -> bool:
 
 
 def average(
-    params: Params, decay: Any, dtype: Any, option: str, value: ArrayLike = 0, **options: Any
+    params: Params,
+    decay: Any,
+    dtype: Any = None,
+    option: str = "dtype",
+    value: ArrayLike = 0,
+    shape: Callable[[Shape], Shape] | None = None,
 ) -> PyTree:
     """A slot for a moving average: `full`, with a warning if its dtype would make it stall.
 
@@ -110,9 +115,9 @@ def average(
         dtype: The slot's dtype, if the user chose one.
         option: The factory argument that chooses it, for the warning.
         value: The first value of every element.
-        **options: Passed on to `full`.
+        shape: Gives the slot's shape from the parameter's, if they differ.
     """
-    slot = full(params, value, dtype, **options)
+    slot = full(params, value, dtype, shape)
     if not isinstance(decay, jax.core.Tracer):
         rest = 1 - float(np.max(decay))
         if rest > 0:
