@@ -142,3 +142,10 @@ def test_a_state_without_the_schedule_is_refused():
     state = gx.inject_hyperparams(gx.sgd)(0.1).init(ONE)
     with pytest.raises(ValueError, match=r"schedules for \['learning_rate'\].*gx.migrate"):
         gx.inject_hyperparams(gx.sgd)(gx.constant_schedule(0.1)).update(ONE, state)
+
+
+def test_the_layout_of_older_optax_is_carried_over():
+    tx = gx.inject_hyperparams(gx.adam)(0.1)
+    params, state = run(tx, PARAMS)
+    older = gx.InjectHyperparamsState(state.count, state.hyperparams, state.inner_state)
+    assert_close(gx.migrate(tx, older, params, params), state, rtol=0)

@@ -78,7 +78,6 @@ def test_cocob_starts_a_new_entry_s_scale_at_eps():
 
 
 # The settings hold the global estimates still, so that a fresh run is comparable.
-@pytest.mark.sample("acprop*", "prodigy*")
 @pytest.mark.parametrize(
     "tx",
     [

@@ -54,7 +54,7 @@ def test_migrate_converts_both_ways_mid_run(dtype):
     assert ("inner_state/0/nu/w/block_scales" in converted) == (dtype == "int8")
 
 
-@pytest.mark.sample("inner0")
+@pytest.mark.full
 @pytest.mark.parametrize("inner", [ADAM, gx.flatten(gx.adam(0.01)), gx.adafactor(0.01, 100)])
 def test_edits_on_codes_are_those_on_their_values(inner):
     tx, new = gx.store_state(inner, "int8"), make(NEW)
