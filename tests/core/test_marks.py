@@ -88,3 +88,28 @@ def test_a_buffer_does_not_change_which_arguments_are_injected():
     assert list(jax.eval_shape(gx.inject_hyperparams(make)(0.1, 0.5).init, MODEL).hyperparams) == [
         "rate"
     ]
+
+
+def buffer_gradient(params, x=1.0):
+    return jax.grad(lambda p: jnp.sum(p["w"] * jnp.sum(x)), allow_int=True)(params)
+
+
+MEAN, BATCH = gx.microbatching.AccumulationType.MEAN, np.ones(4, "f")
+GRADIENTS = {
+    "microbatch": lambda p: gx.microbatch(buffer_gradient, 1, 2, MEAN)(p, BATCH),
+    "micro_vmap": lambda p: gx.microbatching.micro_vmap(
+        buffer_gradient, (None, 0), microbatch_size=2, accumulator=MEAN
+    )(p, BATCH),
+    "projection": lambda p: gx.projections.projection_l2_ball(buffer_gradient(p)),
+    "tree maths": lambda p: gx.tree.scale(0.5, buffer_gradient(p)),
+}
+
+
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_our_own_utilities_leave_a_buffer_s_gradient_fit_for_an_optimizer(name):
+    @jax.jit
+    def step(params):
+        tx = gx.sign_sgd(1.0)
+        return tx.update(GRADIENTS[name](params), tx.init(params), params)[0]
+
+    assert jax.tree.map(lambda x: x.tolist(), step(MODEL)) == {"ids": [0, 0], "w": [-1, -1]}

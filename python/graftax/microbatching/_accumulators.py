@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from graftax._core.align import Columns, leaf_paths
@@ -14,7 +15,7 @@ from graftax._core.errors import first_few
 from graftax._core.numerics import mean, widen
 from graftax._core.types import PyTree
 from graftax._core.values import brief
-from graftax.tree._operands import is_narrow, unnarrow
+from graftax.tree._operands import is_float0, is_narrow, unnarrow
 
 
 class AccumulationType(enum.Enum):
@@ -128,6 +129,14 @@ def _built_in(kind: AccumulationType, like: Any, count: int | None) -> Accumulat
             lambda carry, result, index: lax.dynamic_update_index_in_dim(carry, result, index, 0),
             _interleave,
             lambda results: results,
+        )
+    if is_float0(like):
+        # A buffer's gradient must not become a float, which an optimizer would refuse.
+        return Accumulator(
+            lambda result: jnp.zeros(result.shape, bool),
+            lambda carry, result, index: carry,
+            lambda carry: np.zeros(carry.shape, like.dtype),
+            lambda results: np.zeros(results.shape[1:], like.dtype),
         )
 
     def rounded(total: Array) -> Array:

@@ -28,7 +28,7 @@ def _bounds(projection: str, tree: PyTree, name: str, bound: PyTree) -> list[Any
 
 
 def _clip(projection: str, tree: PyTree, lower: list[Any], upper: list[Any]) -> PyTree:
-    leaves, structure = flatten(tree)
+    leaves, unflatten = flatten(tree)
     for index, pair in enumerate(zip(lower, upper, strict=True)):
         # A bound on a device may be traced, or too large to fetch.
         known = not any(bound is None or isinstance(bound, Array) for bound in pair)
@@ -37,7 +37,7 @@ def _clip(projection: str, tree: PyTree, lower: list[Any], upper: list[Any]) -> 
                 f"{projection}: the set is empty at {place_of(tree, index)}. "
                 "No lower bound may be above its upper bound, and no scale below 0."
             )
-    return structure.unflatten(map(jnp.clip, leaves, lower, upper))
+    return unflatten(map(jnp.clip, leaves, lower, upper))
 
 
 def projection_non_negative(tree: PyTree) -> PyTree:

@@ -21,14 +21,14 @@ def projection_l2_sphere(tree: PyTree, scale: Radius = 1) -> PyTree:
         Array([6., 8.], dtype=float32)
     """
     radius = scalar("projection_l2_sphere", "scale", scale, Radius)
-    leaves, structure = flatten(tree)
+    leaves, unflatten = flatten(tree)
     dtype = common_dtype([*leaves, radius])
     wide = wide_dtype(dtype)
     leaves = [x.astype(wide) for x in leaves]
     norm, radius = length(leaves).astype(wide), radius.astype(wide)
     diagonal = 1 / math.sqrt(max(sum(x.size for x in leaves), 1))
     directions = (jnp.where(norm == 0, diagonal, divide(x, norm)) for x in leaves)
-    return structure.unflatten((radius * x).astype(dtype) for x in directions)
+    return unflatten((radius * x).astype(dtype) for x in directions)
 
 
 def projection_l2_ball(tree: PyTree, scale: NonNegative = 1) -> PyTree:
@@ -39,11 +39,11 @@ def projection_l2_ball(tree: PyTree, scale: NonNegative = 1) -> PyTree:
         Array([1.5, 2. ], dtype=float32)
     """
     radius = scalar("projection_l2_ball", "scale", scale, NonNegative)
-    leaves, structure = flatten(tree)
+    leaves, unflatten = flatten(tree)
     dtype = common_dtype([*leaves, radius])
     wide = wide_dtype(dtype)
     leaves = [x.astype(wide) for x in leaves]
     norm = length(leaves)
     radius = jnp.minimum(radius.astype(norm.dtype), jnp.finfo(norm.dtype).max)
     factor = divide(radius, jnp.maximum(norm, radius)).astype(wide)
-    return structure.unflatten((factor * x).astype(dtype) for x in leaves)
+    return unflatten((factor * x).astype(dtype) for x in leaves)

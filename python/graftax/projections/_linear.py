@@ -19,7 +19,7 @@ def _along(
     move: Callable[[Array, Array, Array], Array],
 ) -> PyTree:
     """Map `move(x, unit, height)`, for `unit = a / ||a||` and `height = (<a, x> - b) / ||a||`."""
-    points, structure = flatten(x)
+    points, unflatten = flatten(x)
     normals = [jnp.asarray(leaf) for leaf in beside(projection, x, "a", a)]
     for index, (point, normal) in enumerate(zip(points, normals, strict=True)):
         if point.shape != normal.shape:
@@ -34,7 +34,7 @@ def _along(
     norm = length(normals).astype(wide)
     pairs = [(p.astype(wide), divide(n, norm)) for p, n in zip(points, normals, strict=True)]
     height = sum(jnp.sum(unit.conj() * p) for p, unit in pairs) - divide(offset.astype(wide), norm)
-    return structure.unflatten(move(p, unit, height).astype(dtype) for p, unit in pairs)
+    return unflatten(move(p, unit, height).astype(dtype) for p, unit in pairs)
 
 
 def projection_vector(x: PyTree, a: PyTree) -> PyTree:

@@ -44,14 +44,14 @@ def _onto_l1_ball(x: Array, radius: Array) -> Array:
 
 
 def _as_one_vector(project: Callable[[Array, Array], Array], tree: PyTree, scale: Array) -> PyTree:
-    leaves, structure = flatten(tree)
+    leaves, unflatten = flatten(tree)
     if not any(leaf.size for leaf in leaves):
         return tree
     wide = wide_dtype(common_dtype([*leaves, scale]))
     vector = jnp.concatenate([leaf.astype(wide).ravel() for leaf in leaves])
     starts = np.cumsum([leaf.size for leaf in leaves[:-1]], dtype=int)
     parts = jnp.split(project(vector, scale.astype(real_dtype(wide))), starts)
-    return structure.unflatten(
+    return unflatten(
         part.reshape(leaf.shape).astype(common_dtype([leaf, scale]))
         for part, leaf in zip(parts, leaves, strict=True)
     )

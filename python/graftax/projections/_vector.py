@@ -1,7 +1,7 @@
 """A tree's leaves, taken together as one vector."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, TypeAlias
 
 import jax
@@ -15,15 +15,23 @@ from graftax._core.align import leaf_paths, structure_of
 from graftax._core.errors import first_few
 from graftax._core.factory.arguments import Rule, check
 from graftax._core.types import PyTree
+from graftax.tree._operands import is_float0
 
 Radius: TypeAlias = Annotated[
     ArrayLike, Rule("finite and at least 0", lambda x: np.isfinite(x) & (x >= 0))
 ]
 
 
-def flatten(tree: PyTree) -> tuple[list[Array], Any]:
-    """The leaves as arrays, and the structure to put results into."""
-    return [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree)], structure_of(tree)
+def flatten(tree: PyTree) -> tuple[list[Array], Callable[[Iterable[Array]], PyTree]]:
+    """The leaves as arrays, and a function that puts results in their places."""
+    leaves = jax.tree.leaves(tree)
+
+    def unflatten(results: Iterable[Array]) -> PyTree:
+        # A buffer's gradient must not become a float, which an optimizer would refuse.
+        pairs = zip(leaves, results, strict=True)
+        return structure_of(tree).unflatten(old if is_float0(old) else new for old, new in pairs)
+
+    return [jnp.asarray(leaf) for leaf in leaves], unflatten
 
 
 def scalar(projection: str, name: str, value: ArrayLike, rule: Any = None) -> Array:
