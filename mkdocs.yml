@@ -15,6 +15,7 @@ nav:
       - resuming.md
       - sharding.md
       - precision.md
+      - sparse.md
       - writing.md
       - frameworks.md
       - opt_list.md

@@ -17,6 +17,7 @@ SUITES = [
     "muon",
     "surgery",
     "storage",
+    "sparse",
     "optimizers",
 ]
 # These run only when they are named.

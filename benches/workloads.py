@@ -41,8 +41,8 @@ def step_function(lib, tx):
 class Stepper:
     """A compiled step that donates its parameters and state. Each call takes one step."""
 
-    def __init__(self, lib, tx, params):
-        self.grads = params
+    def __init__(self, lib, tx, params, grads=None):
+        self.grads, self.size = params if grads is None else grads, size_in_bytes(params)
         # Copied, because some of optax's first states alias the parameters.
         self.carry = jax.tree.map(jnp.copy, (params, tx.init(params)))
         jitted = jax.jit(step_function(lib, tx), donate_argnums=(0, 1))
@@ -53,4 +53,4 @@ class Stepper:
 
     def temporaries(self):
         """XLA's temporary memory, as a percentage of the parameters' size."""
-        return 100 * self.compiled.memory_analysis().temp_size_in_bytes / size_in_bytes(self.grads)
+        return 100 * self.compiled.memory_analysis().temp_size_in_bytes / self.size

@@ -36,6 +36,7 @@ from graftax._core.types import (
     MaskOrFn,
     OptState,
     Params,
+    Rows,
     ScalarOrSchedule,
     Schedule,
     TransformInitFn,
@@ -75,6 +76,7 @@ from graftax.combinators._inject import (
     inject_hyperparams,
 )
 from graftax.combinators._inject import inject_hyperparams as inject_stateful_hyperparams
+from graftax.combinators._lazy import lazy
 from graftax.combinators._lookahead import LookaheadParams, LookaheadState, lookahead
 from graftax.combinators._monitor import MonitorState, monitor
 from graftax.combinators._packed import packed
@@ -270,6 +272,7 @@ __all__ = [
     "PartitionState",
     "PrecisionWarning",
     "Quantized",
+    "Rows",
     "ScalarOrSchedule",
     "ScaleByAdaDeltaState",
     "ScaleByAdamState",
@@ -364,6 +367,7 @@ __all__ = [
     "l2_loss",
     "lamb",
     "lars",
+    "lazy",
     "lbfgs",
     "linear_onecycle_schedule",
     "linear_schedule",

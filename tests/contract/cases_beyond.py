@@ -8,6 +8,7 @@ CASES = [
     Case(call("store_state", ADAMW, "int8"), "int8", own=True, bad={"dtype": "int4"}),
     Case(call("store_state", ADAMW, "bfloat16"), "bfloat16", own=True),
     Case(call("store_state", ADAMW, "float32"), "float32", own=True),
+    Case(call("lazy", ADAMW, matrices), own=True),
     Case(call("compensated", ADAMW), own=True),
     Case(call("contrib.scale_by_shampoo", matrix_eps=1e-2, graft=None), own=True),
     Case(

@@ -5,6 +5,7 @@ import functools
 import adabelief_pytorch
 import dadaptation
 import dog
+import jax
 import madgrad
 import momo
 import numpy as np
@@ -220,6 +221,24 @@ def test_muon_is_pytorch_s_to_the_precision_of_its_bfloat16_iteration():
 
     tx = gx.contrib.muon(0.1, **DECAY, nesterov=False, consistent_rms=0.2, adam_learning_rate=0.0)
     assert_same_path(path_of(tx, fixed), torch_path(theirs, fixed), 0.05)
+
+
+def test_lazy_adam_is_pytorch_s_sparse_adam():
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(9, 2))
+    theirs = torch.nn.Embedding.from_pretrained(torch.tensor(table), freeze=False, sparse=True)
+    # The two add eps at different places.
+    optimizer = optim.SparseAdam(theirs.parameters(), 0.1, (0.8, 0.95), eps=1e-30)
+    with jax.enable_x64():
+        tx = gx.lazy(gx.adam(0.1, 0.8, 0.95, eps=0.0))
+        state = tx.init(table)
+        for tokens in rng.integers(0, 9, (12, 2, 2)):
+            optimizer.zero_grad()
+            theirs(torch.tensor(tokens)).sin().sum().backward()
+            optimizer.step()
+            updates, state = tx.update(gx.Rows(tokens, np.cos(table[tokens])), state, table)
+            table = gx.apply_updates(table, updates)
+    np.testing.assert_allclose(table, theirs.weight.detach(), rtol=1e-9)
 
 
 def test_the_manual_names_these_oracles():

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from graftax._core.errors import first_few
-from graftax._core.types import MaskedNode, PyTree, Updates
+from graftax._core.types import MaskedNode, PyTree, Rows, Updates
 from graftax._native import Structure, leaves_with_keys
 
 _MIGRATE = (
@@ -24,7 +24,7 @@ class Columns:
     """The leaves of a reference tree, and what other trees hold at the same places.
 
     None counts as a leaf of the reference, whatever the other trees have there: Equinox's
-    gradients have None where the model has functions or frozen layers.
+    gradients have None where the model has functions or frozen layers. So does a `Rows`.
 
     Errors call the trees by their names. That of a state, or of a field, starts with "the state".
     """
@@ -33,7 +33,7 @@ class Columns:
         self.name = name
         self.leaves: list[Any]
         self.structure: Any
-        self.leaves, self.structure = jax.tree.flatten(reference, is_leaf=_is_none)
+        self.leaves, self.structure = jax.tree.flatten(reference, is_leaf=_is_whole)
 
     def of(self, name: str, tree: PyTree) -> list[Any]:
         """What `tree` holds at each leaf of the reference."""
@@ -195,8 +195,8 @@ def shape_of(leaf: Any) -> tuple[int, ...] | None:
     return () if shape is None and isinstance(leaf, int | float | complex) else shape
 
 
-def _is_none(node: Any) -> bool:
-    return node is None
+def _is_whole(node: Any) -> bool:
+    return node is None or type(node) is Rows
 
 
 def _is_hole(node: Any) -> bool:

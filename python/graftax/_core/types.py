@@ -82,6 +82,23 @@ class EmptyState(NamedTuple):
     """The state of a transformation that remembers nothing."""
 
 
+class Rows(NamedTuple):
+    """The gradient or the update of some rows of a parameter. See `lazy`.
+
+    Attributes:
+        indices: Integers, in any shape. Repeated ones add up, negative ones count from the end,
+            and those past the end are ignored, so they can pad a batch.
+        values: A row for each index: the shape is that of `parameter[indices]`.
+
+    Examples:
+        >>> gx.apply_updates(jnp.zeros(3), gx.Rows(jnp.array([2, 2, 3]), jnp.ones(3)))
+        Array([0., 0., 2.], dtype=float32)
+    """
+
+    indices: Any
+    values: Any
+
+
 class _Nothing(NamedTuple):
     pass
 

@@ -1,5 +1,6 @@
 """What happens once per step, around the outermost `update`."""
 
+import functools
 import operator
 from typing import Any
 
@@ -10,8 +11,10 @@ import numpy as np
 from graftax._core.align import Columns, shape_of
 from graftax._core.kernel.marks import in_flight, with_marks
 from graftax._core.kernel.resharding import mesh_of, update_on_mesh
+from graftax._core.kernel.rows import taking_rows
+from graftax._core.numerics import is_trainable
 from graftax._core.state.variables import bare, needs_bare_arrays, wrapped_like
-from graftax._core.types import Link, OptState, Params, PyTree, Updates
+from graftax._core.types import Link, OptState, Params, PyTree, Rows, Updates
 
 _FLOAT16 = np.dtype(np.float16)
 
@@ -39,6 +42,8 @@ def guarded_update(
     marked, inert = with_marks(given, weights)
     if any(map(operator.is_not, marked, given.leaves)):
         updates = given.tree(marked)
+    if Rows in map(type, given.leaves):
+        link = functools.partial(taking_rows, link)
     # Links pass float16 leaves on in float32, where a small rate cannot flush them to zero.
     halves = [i for i, p in enumerate(weights) if _is_half(p) and _is_half(given.leaves[i])]
 
@@ -49,7 +54,7 @@ def guarded_update(
         if not ((inert or halves) and result.structure == given.structure):
             return updates
         for i in halves:
-            result.leaves[i] = jax.tree.map(lambda u: u.astype(_FLOAT16), result.leaves[i])
+            result.leaves[i] = jax.tree.map(_to_half, result.leaves[i])
         for i in inert:
             result.leaves[i] = _zero_update(result.leaves[i], weights[i])
         return result.tree(result.leaves)
@@ -77,7 +82,7 @@ def _weights(updates: Columns, params: Params) -> list[Any] | None:
 def _check_fit(result: Columns, params: Params, given: Columns) -> None:
     weights = _weights(result, params) or result.of("params", params)
     for i, (u, p) in enumerate(zip(result.leaves, weights, strict=True)):
-        if u is not None and p is not None and shape_of(u) != shape_of(p):
+        if not (u is None or p is None or type(u) is Rows) and shape_of(u) != shape_of(p):
             # A link may answer with one number for a whole leaf. A gradient may not be one.
             same = shape_of(u) == () and result.structure == given.structure
             if not (same and shape_of(given.leaves[i]) == shape_of(p)):
@@ -100,7 +105,11 @@ def _like(updates: Updates, params: Params) -> Params:
 
 
 def _is_half(leaf: Any) -> bool:
-    return getattr(leaf, "dtype", None) is _FLOAT16
+    return getattr(leaf.values if type(leaf) is Rows else leaf, "dtype", None) is _FLOAT16
+
+
+def _to_half(update: Any) -> Any:
+    return update.astype(_FLOAT16) if is_trainable(update) else update
 
 
 def _zero_update(update: Any, param: Any) -> jax.Array:

@@ -12,15 +12,16 @@ from graftax._core.errors import PrecisionWarning
 from graftax._core.kernel.batches import map_rows
 from graftax._core.kernel.marks import untrainable
 from graftax._core.kernel.resharding import mesh_of, sharded_like
+from graftax._core.kernel.rows import check_rows, with_rows_added
 from graftax._core.numerics import is_inert, is_trainable, wide_dtype
-from graftax._core.types import Params, Updates
+from graftax._core.types import Params, Rows, Updates
 
 
 def apply_updates(params: Params, updates: Updates) -> Params:
     """Return `params + updates`, in the dtypes and shardings of `params`.
 
-    A parameter whose update is None stays as it is. An update has its parameter's shape, or is one
-    number for all of it. An integer parameter takes only whole updates.
+    A parameter whose update is None stays as it is. An update has its parameter's shape, is one
+    number for all of it, or is a `Rows`. An integer parameter takes only whole updates.
 
     Examples:
         >>> gx.apply_updates({"w": jnp.ones(2)}, {"w": jnp.array([0.5, -1.0])})
@@ -28,9 +29,13 @@ def apply_updates(params: Params, updates: Updates) -> Params:
     """
     refuse_sparse("updates", updates, params)
     given = Columns("params", params)
-    rows = {}
+    rows, sparse = {}, {}
     for i, (p, u) in enumerate(zip(given.leaves, given.of("updates", updates), strict=True)):
         if p is None or u is None:
+            continue
+        if type(u) is Rows:
+            check_rows(given, i, u, p)
+            sparse[i] = sharded_like(with_rows_added(p, u), p)
             continue
         if shape_of(p) is None or shape_of(u) not in (shape_of(p), ()):
             raise given.mismatch(i, "updates", u)
@@ -43,6 +48,7 @@ def apply_updates(params: Params, updates: Updates) -> Params:
     else:
         sums = map_rows(_add, None, {i: (p, sharded_like(u, p)) for i, (p, u) in rows.items()})
         moved = {i: sharded_like(total, rows[i][0]) for i, total in sums.items()}
+    moved |= sparse
     return given.tree([moved.get(i, p) for i, p in enumerate(given.leaves)])
 
 

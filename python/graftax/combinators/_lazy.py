@@ -1,0 +1,227 @@
+"""Update only the rows that have a gradient."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from graftax._core.align import Columns, leaf_paths, shape_of, structure_of
+from graftax._core.factory.link import member
+from graftax._core.factory.masks import Marked
+from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.rows import SomeRows, replaced, taken
+from graftax._core.numerics import is_trainable
+from graftax._core.state.components import Component, components
+from graftax._core.state.slots import Global, Inner, Shape, Slot, SlotShapes
+from graftax._core.types import GradientTransformation, MaskOrFn, OptState, Params, Updates
+from graftax._native import owners
+from graftax._storage.packing import PackedState
+from graftax._storage.quantized import is_quantized
+
+_OTHER = "Use an elementwise optimizer for that parameter, such as adam or adagrad"
+_BLOCKS = "is in int8 blocks, which span rows. Put store_state outside lazy, or use bfloat16"
+
+
+class _Listed(NamedTuple):
+    """The present rows of a `Rows`, which `tx` gets alone."""
+
+    rows: SomeRows
+
+    def read(self, x: Array, axis: int = 0) -> Any:
+        return taken(x, self.rows.indices, axis)
+
+    def write(self, x: Array, new: Array, axis: int = 0) -> Any:
+        return replaced(x, self.rows.indices, new, axis)
+
+    def result(self, update: Array) -> SomeRows:
+        real = self.rows.indices < self.rows.shape[0]
+        return self.rows.holding(_Flagged(real).result(update))
+
+
+class _Flagged(NamedTuple):
+    """The present rows of a dense leaf, which `tx` gets among zeros."""
+
+    present: Array
+
+    def read(self, x: Array, axis: int = 0) -> Any:
+        return _where(self.present, x, None, axis)
+
+    def write(self, x: Array, new: Array, axis: int = 0) -> Any:
+        return _where(self.present, new.astype(x.dtype), x, axis)
+
+    def result(self, update: Array) -> Any:
+        return self.read(update) if np.ndim(update) else update
+
+
+@jax.jit(static_argnums=3)
+def _where(present: Array, x: Array, other: Array | None, axis: int) -> Array:
+    flags = jnp.expand_dims(present, [a for a in range(x.ndim) if a != axis])
+    return jnp.where(flags, x, jnp.zeros_like(x) if other is None else other)
+
+
+@jax.jit
+def _present(g: Array) -> Array:
+    return jnp.any(g != 0, range(1, g.ndim))
+
+
+@recipe
+def lazy(tx: GradientTransformation, mask: MaskOrFn = None) -> GradientTransformation:
+    """Run `tx` on the rows that have a gradient. The others keep their state, and do not move.
+
+    A gradient leaf may be a `Rows`. Its update is then one too, and the step's cost does not depend
+    on the size of the table. Other leaves are updated as usual. The state is that of `tx`, and its
+    counts advance at every update, as in PyTorch's `SparseAdam`.
+
+    Args:
+        tx: An optimizer whose slots have an entry for each row. Any other is refused. A norm or a
+            mean that it takes of a leaf covers the present rows, and some rows of zeros.
+        mask: The dense leaves whose rows count as absent where their gradient is all zeros. It is
+            given as for `masked`.
+
+    Examples:
+        >>> tx, table = gx.lazy(gx.sgd(0.5, momentum=0.9)), jnp.zeros((4, 1))
+        >>> grads = gx.Rows(jnp.array([2, 0, 2]), jnp.ones((3, 1)))
+        >>> updates, state = tx.update(grads, tx.init(table), table)
+        >>> gx.apply_updates(table, updates).ravel()
+        Array([-0.5,  0. , -1. ,  0. ], dtype=float32)
+    """
+    inner = member(tx, "lazy: tx")
+
+    def init(params: Params) -> OptState:
+        state, given = inner.init(params), Columns("params", params)
+        _row_axes(state, given, _masked(mask, given))
+        return state
+
+    def update(
+        updates: Updates, state: OptState, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, OptState]:
+        given = Columns("updates", updates)
+        listed = {i: g for i, g in enumerate(given.leaves) if type(g) is SomeRows}
+        picks: dict[int, _Listed | _Flagged] = {i: _Listed(g) for i, g in listed.items()}
+        picks |= {i: _Flagged(_present(given.leaves[i])) for i in _masked(mask, given) - {*listed}}
+        if not picks:
+            return inner.update(updates, state, params, extra_args)
+        whole = None if params is None else given.alike("params", params)
+        axes = _row_axes(state, given, set(picks))
+        old, structure = jax.tree.flatten(state)
+        seen = [
+            picks[axes[n][0]].read(x, axes[n][1]) if n in axes else x for n, x in enumerate(old)
+        ]
+        if whole is not None:
+            params = given.tree(
+                [picks[i].read(p) if i in picks else p for i, p in enumerate(whole)]
+            )
+            if "obj_fn" in extra_args:
+                extra_args["obj_fn"] = _of_rows(extra_args["obj_fn"], given, whole, picks)
+        grads = [listed[i].values if i in listed else g for i, g in enumerate(given.leaves)]
+        updates, state = inner.update(
+            given.tree(grads), jax.tree.unflatten(structure, seen), params, extra_args
+        )
+        new = jax.tree.leaves(state)
+        for n, (i, axis) in axes.items():
+            new[n] = old[n] if new[n] is seen[n] else picks[i].write(old[n], new[n], axis)
+        steps = enumerate(given.of("the inner result", updates))
+        updates = given.tree([picks[i].result(u) if i in picks else u for i, u in steps])
+        return updates, structure_of(state).unflatten(new)
+
+    return GradientTransformation(init, update)
+
+
+def _masked(mask: MaskOrFn, given: Columns) -> set[int]:
+    """The leaves under the mask that have rows to train."""
+    if mask is None:
+        return set()
+    marked = Marked("the mask", mask, given.tree(given.leaves))
+    numbers = marked.cut("the mask", given.tree(range(len(given.leaves))))
+    chosen = [piece for piece, flag in zip(numbers, marked.flags(), strict=True) if flag]
+    leaves = given.leaves
+    return {i for i in jax.tree.leaves(chosen) if shape_of(leaves[i]) and is_trainable(leaves[i])}
+
+
+def _of_rows(loss: Any, given: Columns, whole: list[Any], picks: Mapping[int, Any]) -> Any:
+    """The user's loss looks rows up in whole tables, whatever `tx` has of them."""
+
+    def with_tables(params: Params) -> Any:
+        parts = enumerate(given.of("params", params))
+        return loss(
+            given.tree([picks[i].write(whole[i], p) if i in picks else p for i, p in parts])
+        )
+
+    return with_tables
+
+
+def _row_axes(state: OptState, given: Columns, tables: set[int]) -> dict[int, tuple[int, int]]:
+    """For each array of the state that follows the rows of a table: which one, and on what axis."""
+    if not tables:
+        return {}
+    leaves, found = jax.tree.leaves(state), {}
+    numbered = structure_of(state).unflatten(range(len(leaves)))
+    params, unknown = given.tree(range(len(given.leaves))), set(range(len(leaves)))
+    blocked = {x.codes for x in jax.tree.leaves(numbered, is_quantized) if is_quantized(x)}
+
+    def refusal(n: int, i: int, reason: str) -> ValueError:
+        return ValueError(
+            f"lazy cannot update single rows of {given.paths()[i] or '(the root)'!r}, of shape "
+            f"{given.leaves[i].shape}, because the state's {leaf_paths(state)[n]!r} {reason}."
+        )
+
+    for part in components(numbered):
+        if type(part.state) is PackedState and part.state.stacks:
+            raise ValueError("lazy cannot find rows in a packed state. Keep the two apart.")
+        own = {n: getattr(part.state, n) for n, k in part.fields.items() if type(k) is not Inner}
+        unknown -= set(jax.tree.leaves(own))
+        arrays = [
+            (field, kind, n, owner)
+            for field, kind in part.fields.items()
+            if isinstance(kind, Slot)
+            for n, owner in zip(
+                jax.tree.leaves(own[field]), owners(params, own[field]), strict=True
+            )
+        ]
+        siblings: dict[int, dict[str, Shape]] = collections.defaultdict(dict)
+        for field, _, n, owner in arrays:
+            if owner and not owner[1]:
+                siblings[owner[0]][field] = leaves[n].shape
+        for _, kind, n, owner in arrays:
+            if owner is None:
+                raise refusal(n, min(tables), f"belongs to no single parameter. {_OTHER}")
+            if (i := owner[0]) not in tables:
+                continue
+            if reason := _BLOCKS if n in blocked else _needs_all_rows(part, kind, leaves):
+                raise refusal(n, i, reason)
+            shapes = SlotShapes(given.leaves[i].shape, leaves[n].shape, siblings[i], owner[1])
+            axes, fits = kind.axes(shapes), kind.fits(shapes)
+            if isinstance(axes, tuple) and axes.count(0) == 1 and fits:
+                found[n] = i, axes.index(0)
+            elif axes is not None and (kind.learned or not fits):
+                lacks = f"has shape {shapes.own}, and not an entry for each row"
+                raise refusal(n, i, f"{lacks}. {_OTHER}, or gx.migrate if the model has changed")
+    for n in sorted(unknown):
+        if np.ndim(leaves[n]):
+            raise refusal(
+                n, min(tables), "is not declared. Declare its class with gx.slots.declare"
+            )
+    return found
+
+
+def _needs_all_rows(part: Component, slot: Slot, leaves: list[Any]) -> str | None:
+    """Why a slot cannot skip rows, whatever its shape."""
+    if slot.window or "steps_since_sync" in part.fields:
+        return (
+            "waits for a later update, which may have other rows. Put its wrapper outside lazy, "
+            "and use a mask with dense gradients"
+        )
+    kinds = part.fields.items()
+    kept = [
+        getattr(part.state, n) for n, kind in kinds if isinstance(kind, Global) and kind.learned
+    ]
+    # As in Prodigy and DoG: a step size that is estimated from sums over the whole slot.
+    estimates = any(is_trainable(leaves[n]) for n in jax.tree.leaves(kept))
+    wraps = any(isinstance(kind, Inner) for kind in part.fields.values())
+    if slot.history or (estimates and not wraps):
+        return f"is summed over all rows at each update. {_OTHER}"
+    return None
