@@ -1,12 +1,12 @@
-"""Muon at 200 leaves: the time to the first step, and the cost of each."""
+"""Muon: the time to the first step, and the cost of each, on small and on oblong matrices."""
 
 import jax
 import optax
 
 import graftax
-from harness import speedup
+from harness import Row, speedup
 from step import compiled
-from workloads import blocks, step_function
+from workloads import Stepper, blocks, layers, step_function
 
 
 def muon(lib):
@@ -30,3 +30,7 @@ def rows():
     work = "muon, 200 leaves: trace and compile"
     yield speedup(work, optax=theirs, graftax=ours, at_least=1.5, rounds=3, warm_up=False)
     yield from compiled("muon, 200 leaves: a step", muon, params, 1)
+    theirs, ours = (Stepper(lib, muon(lib), layers(12, (512, 2048))) for lib in (optax, graftax))
+    work = "muon, 12 matrices of 512 x 2048"
+    yield speedup(work, optax=theirs, graftax=ours, at_least=1.6, rounds=5)
+    yield Row(f"{work}: temporaries", ours.temporaries(), "%", at_most=theirs.temporaries())

@@ -15,6 +15,7 @@ SUITES = [
     "packing",
     "scale",
     "muon",
+    "spread",
     "surgery",
     "storage",
     "sparse",

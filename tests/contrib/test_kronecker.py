@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graftax as gx
-from graftax.contrib import scale_by_shampoo, scale_by_soap, shampoo, soap
+from graftax.contrib import _kronecker, scale_by_shampoo, scale_by_soap, shampoo, soap
 from graftax.surgery import Drop, Resize, Stack, SurgeryError, Take, Unstack
 from support.compare import assert_close
 from support.devices import make_mesh
@@ -278,3 +278,36 @@ def test_sharded_training_gives_the_same_numbers(factory, kind):
         sharded = jax.device_put(params, jax.P("model"))
         got, _ = run(tx, sharded, gx.init_sharded(tx, sharded, shard_over="data"))
     assert_close(got, run(tx, params)[0], 1e-4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("on_mesh", [False, True])
+@pytest.mark.parametrize("name", ["shampoo", "soap"])
+def test_only_what_is_due_or_awaited_is_factorized_and_only_once(name, on_mesh, monkeypatch):
+    calls, normalized = [], _kronecker.normalized
+
+    def counted(statistic):
+        jax.debug.callback(lambda: calls.append(1))
+        return normalized(statistic)
+
+    def factorizations(state):
+        calls.clear()
+        state = jax.block_until_ready(update(params, state, params)[1])
+        jax.effects_barrier()
+        return len(calls), state
+
+    if jax.default_backend() != "cpu":
+        pytest.skip("an accelerator factorizes a batch at a time")
+    monkeypatch.setattr(_kronecker, "normalized", counted)
+    jax.clear_caches()
+    tx, params = getattr(gx.contrib, name)(0.1), make(dict.fromkeys("abcd", (4, 4)))
+    if on_mesh:
+        mesh = make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
+        params = jax.device_put(params, jax.NamedSharding(mesh, jax.P("x")))
+    update = jax.jit(tx.update)
+    state = gx.set_step_count(factorizations(tx.init(params))[1], 20)
+    due, state = factorizations(state)
+    field = "roots" if name == "shampoo" else "bases"
+    awaited = gx.tree.replace(state, {f"0/{field}/b/1": jnp.zeros((4, 4))})
+    assert (due, factorizations(state)[0], factorizations(awaited)[0]) == (8, 0, 1)
+    jax.clear_caches()

@@ -151,3 +151,32 @@ def test_stacking_layers_says_that_they_change_optimizer():
     tx, old = gx.contrib.muon(0.1), make({"layer_0": (3, 4), "layer_1": (3, 4)})
     with pytest.raises(SurgeryError, match="optimizer changes"):
         gx.migrate(tx, tx.init(old), old, make({"all": (2, 3, 4)}), Stack("layer_*", "all"))
+
+
+@pytest.mark.sample("5-wide")
+@pytest.mark.parametrize("side", ["wide", "tall"])
+@pytest.mark.parametrize("steps", [0, 1, 5, 8, 9])
+def test_an_oblong_matrix_s_singular_values_follow_the_polynomial(steps, side):
+    u, _, v = np.linalg.svd(np.asarray(make((12, 40)), np.float64), full_matrices=False)
+    values = np.logspace(0, -3, 12)
+    g, values = (u * values @ v).astype("f"), values / np.linalg.norm(values)
+    for _ in range(steps):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    turn = np.transpose if side == "tall" else np.asarray
+    got = first_update(gx.contrib.scale_by_muon(ns_steps=steps, beta=0.0), turn(g))
+    assert_close(got, turn(u * values @ v), 2e-4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("shapes", [[(64, 128)] * 4, [(64, 128)] * 3, [(4, 64, 128)]], ids=str)
+def test_each_device_of_a_mesh_orthogonalizes_one_matrix_of_four(shapes):
+    axes = gx.contrib.MuonDimensionNumbers(-2, -1)
+    tx, whole = gx.contrib.scale_by_muon(weight_dimension_numbers=axes), make(shapes)
+    mesh = make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)
+    grads = jax.device_put(whole, NamedSharding(mesh, P()))
+    state = gx.init_sharded(tx, grads, shard_over="x")
+    spread = jax.jit(tx.update).lower(grads, state).compile()
+    matrix = make((64, 128))
+    one = jax.jit(tx.update).lower(matrix, tx.init(matrix)).compile()
+    assert spread.cost_analysis()["flops"] < 1.25 * one.cost_analysis()["flops"]
+    assert_close(spread(grads, state)[0], first_update(tx, whole))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from graftax._core.kernel.batches import Row
-from graftax._core.kernel.stacks import map_stacked
+from graftax._core.kernel.stacks import Wanted, map_stacked
 from graftax._core.numerics import EXACT, wide_dtype
 from graftax._core.state.fill import full, slot_dtype
 from graftax._core.state.per_axis import UNUSED_SQUARE, square_per_axis, vectors
@@ -68,13 +68,15 @@ def is_awaited(factor: Array, statistic: Array) -> Array:
     return ~jnp.any(factor[0]) & jnp.any(jnp.diagonal(statistic))
 
 
-def factorized(formula: Callable[..., PyTree], shared: PyTree, rows: Mapping[int, Row]) -> Any:
-    """`formula(None, shared, *row)` for each row, in one loop for each size, which compiles once.
+def factorized(
+    formula: Callable[..., PyTree], wanted: Wanted, shared: PyTree, rows: Mapping[int, Row]
+) -> Any:
+    """`formula(None, shared, *row)` for each wanted row, in one loop for each size.
 
     To `grad`, the results are constants, as equal eigenvalues leave a factorization no derivative.
     """
     shared, rows = lax.stop_gradient((shared, rows))
-    return map_stacked(formula, shared, rows, dict.fromkeys(rows))
+    return map_stacked(formula, shared, rows, dict.fromkeys(rows), wanted)
 
 
 def any_of(flags: Sequence[Array], first: Any = False) -> Array:

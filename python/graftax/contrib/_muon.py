@@ -23,7 +23,8 @@ from graftax._core.factory.arguments import (
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateless import of_updates
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.kernel.stacks import map_stacked
+from graftax._core.kernel.resharding import mesh_of
+from graftax._core.kernel.stacks import map_stacked, over_stack
 from graftax._core.numerics import Ema, ema_of, is_trainable, real_dtype, safe_increment, widen
 from graftax._core.state.fill import average, zero_count
 from graftax._core.state.slots import Count, Global, Slot, declare
@@ -76,6 +77,8 @@ class _Method(NamedTuple):
     steps: int
     preconditioning: str
     adaptive: bool
+    # Tells apart leaves that must not be stacked.
+    alone: int | None
 
 
 @leafwise("update, mu")
@@ -100,7 +103,16 @@ def _orthogonal(method: _Method, shared: tuple[Array, Array], m: Array) -> Array
         # Either way round is the same matrix, but "aol" scales a square one by its own rows.
         view = View(m.shape, (0,), (1,))
     eps = jnp.asarray(eps, real_dtype(m.dtype))
-    matrices = orthogonalize(view.matrices(m), abc, method.steps, eps, method.preconditioning)
+
+    def one(shared: tuple[Array, Array], x: Array) -> Array:
+        return orthogonalize(x, shared[0], method.steps, shared[1], method.preconditioning)
+
+    matrices = view.matrices(m)
+    if method.alone is None:
+        matrices = one((abc, eps), matrices)
+    else:
+        stack = matrices.reshape(-1, view.rows, view.columns)
+        matrices = over_stack(one, (abc, eps), [stack]).reshape(matrices.shape)
     result = view.tensor(matrices)
     return jnp.vdot(m, result) * result if method.adaptive else result
 
@@ -157,7 +169,9 @@ def scale_by_muon(
     """Replace each matrix's momentum `U S V^T` with roughly `U V^T`.
 
     The momentum is scaled to a spectral norm of at most 1, and then goes through the Newton-Schulz
-    iteration `X = (a + b A + c A^2) X`, where `A = X X^T`. Leaves of one shape do so as a batch.
+    iteration `X = (a + b A + c A^2) X`, where `A = X X^T`. Leaves of one shape do so as a batch,
+    which the devices of a mesh share out. Where one side is over 1.5 times the other, most
+    iterations run on `A` alone.
     The iteration tolerates rounding, and its products are most of a step, so they have JAX's
     default precision. `jax.default_matmul_precision` around `update` changes it.
 
@@ -199,7 +213,12 @@ def scale_by_muon(
         updates, mu = _momentum(updates, state.mu, beta=ema, **_weights(ema, nesterov))
         given, found = _matrices(weight_dimension_numbers, updates)
         rows = {i: (given.leaves[i],) for i in found}
-        methods = {i: _Method(view, *options) for i, view in found.items()}
+        # A leaf of several matrices, as of scanned layers, is itself a stack for devices to share.
+        on_mesh = mesh_of(given.leaves) is not None
+        methods = {
+            i: _Method(view, *options, i if on_mesh and view.batch_axes else None)
+            for i, view in found.items()
+        }
         done = map_stacked(_orthogonal, (state.ns_coeffs, eps), rows, methods)
         updates = given.tree([done.get(i, leaf) for i, leaf in enumerate(given.leaves)])
         return updates, MuonState(count, mu, state.ns_coeffs)

@@ -1,7 +1,10 @@
 """Push a matrix's singular values towards 1, with matrix products alone."""
 
+import functools
+import itertools
 from collections.abc import Callable, Mapping
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,6 +14,8 @@ _MATRIX = (-2, -1)
 # Up to this many iterations are written out, which saves a copy of the matrix in each.
 _UNROLLED = 8
 _LEAST_GRAM = 1e-8
+# From this ratio of the sides up, iterating on the Gram matrix takes fewer operations.
+_OBLONG = 1.5
 
 
 def _is_tall(x: Array) -> bool:
@@ -74,13 +79,32 @@ def orthogonalize(x: Array, abc: Array, steps: int, eps: Array, preconditioning:
     x = divide(x, PRECONDITIONERS[preconditioning](x, eps).astype(x.dtype))
     abc = abc.astype(x.dtype)
 
-    def iterate(x: Array, row: Array | None) -> tuple[Array, None]:
-        a, b, c = abc if row is None else row
-        gram = _gram(x)
-        rows, columns = (lax.broadcasted_iota(jnp.int32, gram.shape, x.ndim - k) for k in (2, 1))
-        # The sum is taken on the small side, so `x` itself only passes through products.
-        factor = jnp.where(rows == columns, a, 0) + b * gram + c * (gram @ gram)
-        return x @ factor if _is_tall(x) else factor @ x, None
+    length = len(abc) if abc.ndim == 2 else steps
+    table = jnp.broadcast_to(abc, (length, 3))
+    if length > _UNROLLED:
+        return lax.scan(lambda x, row: (_iterated(x, row[None]), None), x, table)[0]
+    # Each iteration on the Gram matrix magnifies its rounding errors about 12 times, so it is
+    # computed afresh after two, and then after every three. A TPU's 8-bit products are too coarse.
+    short, long = sorted(x.shape[-2:])
+    oblong = long > _OBLONG * short and jax.default_backend() != "tpu"
+    starts = [0, *range(2, length, 3)] if oblong else range(length)
+    for start, end in itertools.pairwise([*starts, length]):
+        x = _iterated(x, table[start:end]) if end else x
+    return x
 
-    table, length = (abc, len(abc)) if abc.ndim == 2 else (None, steps)
-    return lax.scan(iterate, x, table, length, unroll=length <= _UNROLLED)[0]
+
+def _iterated(x: Array, table: Array) -> Array:
+    """One iteration for each row of `table`, with only two products that involve `x`.
+
+    An iteration multiplies `x` by a polynomial `F` of its Gram matrix `A`, which becomes `F A F`.
+    """
+    gram = _gram(x)
+    factors: list[Array] = []
+    rows, columns = (lax.broadcasted_iota(jnp.int32, gram.shape, x.ndim - k) for k in (2, 1))
+    for a, b, c in table:
+        if factors:
+            gram = factors[-1] @ gram @ factors[-1]
+        factors.append(jnp.where(rows == columns, a, 0) + b * gram + c * (gram @ gram))
+    if _is_tall(x):
+        return x @ functools.reduce(jnp.matmul, factors)
+    return functools.reduce(jnp.matmul, factors[::-1]) @ x

@@ -67,14 +67,18 @@ def _gather(g: Array, statistics: Sequence[Array], *, decay: Array, weight: Arra
     return kronecker.gathered(statistics, g, decay, weight)
 
 
+def _is_wanted(shared: Any, root: Array, statistic: Array, axes: Array) -> Any:
+    return shared[0] | kronecker.is_awaited(root, statistic)
+
+
 def _inverse_root(_: None, shared: Any, root: Array, statistic: Array, axes: Array) -> Array:
-    due, ridge, bias = shared
+    ridge, bias = shared[1:]
     unit, size = kronecker.normalized(statistic)
     values, vectors = jnp.linalg.eigh(unit)
     power, values = -0.5 / axes.astype(size.dtype), jnp.maximum(values, 0) + ridge * values[-1]
     scales = jnp.where(size == 0, 0, (values / bias) ** power * size**power)
     new = matmul(vectors * scales[None], adjoint(vectors))
-    return jnp.where(due | kronecker.is_awaited(root, statistic), new, root)
+    return jnp.where(_is_wanted(shared, root, statistic, axes), new, root)
 
 
 @jax.jit
@@ -82,7 +86,9 @@ def _refreshed(rows: dict[int, Any], due: Array, ridge: Array, bias: Array) -> A
     needed = kronecker.any_of([kronecker.is_awaited(*row[:2]) for row in rows.values()], due)
     old = {i: row[0] for i, row in rows.items()}
     shared = due, ridge, bias
-    return lax.cond(needed, lambda: kronecker.factorized(_inverse_root, shared, rows), lambda: old)
+    return lax.cond(
+        needed, lambda: kronecker.factorized(_inverse_root, _is_wanted, shared, rows), lambda: old
+    )
 
 
 def _roots(updates: Updates, roots: PyTree, statistics: PyTree, *shared: Any) -> PyTree:

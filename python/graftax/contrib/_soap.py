@@ -93,6 +93,10 @@ def _eigenbasis(unit: Array) -> tuple[Array, Array]:
     return jnp.where(null, 0, values)[::-1], basis[:, ::-1]
 
 
+def _is_wanted(due: Array, old: _Change, statistic: Array) -> Any:
+    return due | kronecker.is_awaited(old.basis, statistic)
+
+
 def _next_basis(_: None, due: Array, old: _Change, statistic: Array) -> _Change:
     unit, size = kronecker.normalized(statistic)
     values, basis = _eigenbasis(unit)
@@ -129,7 +133,7 @@ def _rebased(due: Array, nus: list[Any], bases: list[Any], statistics: list[Any]
     def renewed() -> Any:
         rows = {k: (_unchanged(basis), statistic) for k, (basis, statistic) in enumerate(pairs)}
         changes: list[dict[int, _Change]] = [{} for _ in bases]
-        for k, change in kronecker.factorized(_next_basis, due, rows).items():
+        for k, change in kronecker.factorized(_next_basis, _is_wanted, due, rows).items():
             changes[places[k][0]][places[k][1]] = change
         return [
             (_followed(nu, new), tuple(new[a].basis if a in new else b for a, b in enumerate(own)))

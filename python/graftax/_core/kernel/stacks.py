@@ -6,20 +6,26 @@ elementwise work, which fuses with its neighbours, and wrong for loops and facto
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from graftax._core.kernel.batches import Row
 from graftax._core.kernel.meshes import auto_sharded
+from graftax._core.kernel.resharding import mesh_of
 from graftax._core.types import PyTree
 
 # Elements that an accelerator works on at once. This bounds the formula's temporaries.
 _LARGEST_BATCH = 2**24
+# To be shared among more devices, a stack is padded to at most so many times its length.
+_MOST_PADDING = 4
+Wanted: TypeAlias = Callable[..., Array] | None
 
 
 def map_stacked(
@@ -27,17 +33,20 @@ def map_stacked(
     shared: PyTree,
     rows: Mapping[int, Row],
     kinds: Mapping[int, Hashable],
+    wanted: Wanted = None,
 ) -> dict[int, PyTree]:
     """`formula(kind, shared, *row)` for each row, which gives a new value for the row's first item.
 
     Rows are stacked if they have the same kind, shapes, dtypes and shardings. A result gets the
-    dtypes and shardings of what it replaces.
+    dtypes and shardings of what it replaces. On a mesh, the devices share the rows out.
 
     Args:
         formula: A function for one row. It is a cache key, so define it at a module's top level.
         shared: Numbers and arrays that all rows get.
         rows: Arrays, or trees of them, by any index.
         kinds: Static options, by the same index.
+        wanted: `wanted(shared, *row)` is False where the formula would return the first item as it
+            is. A batch of such rows is skipped. It is a cache key too.
     """
     groups: dict[Hashable, list[int]] = collections.defaultdict(list)
     for index, row in rows.items():
@@ -45,44 +54,99 @@ def map_stacked(
         groups[kinds[index], structure, *map(jax.typeof, arrays)].append(index)
     results: dict[int, PyTree] = {}
     for group in groups.values():
-        outputs = _map(formula, kinds[group[0]], shared, [rows[index] for index in group])
+        outputs = _map(formula, wanted, kinds[group[0]], shared, [rows[index] for index in group])
         results.update(zip(group, outputs, strict=True))
     return results
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _map(
-    formula: Callable[..., PyTree], kind: Hashable, shared: PyTree, rows: Sequence[Row]
+    formula: Callable[..., PyTree],
+    wanted: Wanted,
+    kind: Hashable,
+    shared: PyTree,
+    rows: Sequence[Row],
 ) -> Any:
-    def run(shared: PyTree, rows: Sequence[Row]) -> list[PyTree]:
-        def one(row: Row) -> PyTree:
-            # Complex leaves meet real hyperparameters.
-            with jax.numpy_dtype_promotion("standard"):
-                new = formula(kind, shared, *row)
-            return jax.tree.map(lambda x, old: x.astype(old.dtype), new, row[0])
+    def one(shared: PyTree, *row: PyTree) -> PyTree:
+        # Complex leaves meet real hyperparameters.
+        with jax.numpy_dtype_promotion("standard"):
+            new = formula(kind, shared, *row)
+        return jax.tree.map(lambda x, old: x.astype(old.dtype), new, row[0])
 
+    def run(shared: PyTree, rows: Sequence[Row]) -> list[PyTree]:
         if len(rows) == 1:
-            return [one(rows[0])]
-        stack = jax.tree.map(lambda *arrays: jnp.stack(arrays), *rows)
-        size = sum(x.size for x in jax.tree.leaves(rows[0]))
-        stacks, structure = jax.tree.flatten(_in_batches(one, stack, len(rows), size))
+            flags = wanted and wanted(shared, *rows[0])
+            return [_if_any(flags, lambda: one(shared, *rows[0]), rows[0][0])]
+        stack = jax.tree.map(lambda *arrays: _stack(*arrays), *rows)
+        stacks, structure = jax.tree.flatten(over_stack(one, shared, stack, wanted))
         return [jax.tree.unflatten(structure, x) for x in zip(*map(_unstack, stacks), strict=True)]
 
     return auto_sharded(run, shared, rows, like=[row[0] for row in rows])
 
 
+def over_stack(
+    one: Callable[..., PyTree], shared: PyTree, stack: Row, wanted: Wanted = None
+) -> Any:
+    """`one(shared, *row)` along the first axis of `stack`, with each row on one device alone.
+
+    Left to itself, the compiler would split some products, and repeat the rest on every device.
+    """
+    leaves = jax.tree.leaves(stack)
+    count, mesh, axes = len(leaves[0]), mesh_of(leaves), []
+    local = functools.partial(_in_batches, one, wanted)
+    devices = 1
+    for name, size in sorted(mesh.shape.items() if mesh else (), key=lambda item: -item[1]):
+        if size > 1 and devices < count and devices * size <= _MOST_PADDING * count:
+            axes.append(name)
+            devices *= size
+    if mesh is None or not axes:
+        return local(shared, stack)
+
+    def unsplit(x: Array) -> Any:
+        # Else the split of the rows would spread to the stacking, which then needs all of it.
+        spec = PartitionSpec(None, *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1))
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+    def padded(x: Array) -> Any:
+        return unsplit(jnp.pad(x, [(0, -count % devices)] + [(0, 0)] * (x.ndim - 1)))
+
+    split = PartitionSpec(tuple(name for name in mesh.axis_names if name in axes))
+    specs: dict[str, Any] = {"in_specs": (PartitionSpec(), split), "out_specs": split}
+    spread = jax.shard_map(local, mesh=mesh, check_vma=False, **specs)
+    return jax.tree.map(lambda x: unsplit(x)[:count], spread(shared, jax.tree.map(padded, stack)))
+
+
+def _hidden_positions(count: int) -> Any:
+    """0, 1, 2, ..., which the compiler cannot see.
+
+    XLA fuses each slice with its neighbours. With constant positions no two of those kernels are
+    the same, and compiling them all takes longer than not stacking at all.
+    """
+    return lax.fori_loop(0, 2, lambda _, listed: listed[::-1], list(np.arange(count, dtype="i")))
+
+
+@jax.custom_jvp
+def _stack(*arrays: Array) -> Array:
+    """`jnp.stack`, which on a CPU would first store each array, and so need twice the memory."""
+    if jax.default_backend() != "cpu" or mesh_of(arrays):
+        return jnp.stack(arrays)
+    stack = jnp.zeros_like(arrays[0], shape=(len(arrays), *arrays[0].shape))
+    for i, x in zip(_hidden_positions(len(arrays)), arrays, strict=True):
+        stack = lax.dynamic_update_index_in_dim(stack, x, i, 0, allow_negative_indices=False)
+    return stack
+
+
+@_stack.defjvp
+def _stack_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> Any:
+    return _stack(*primals), jnp.stack(tangents)
+
+
 @jax.custom_jvp
 def _unstack(stack: Array) -> tuple[Array, ...]:
-    """`jnp.unstack`, at positions that the compiler cannot see.
-
-    XLA fuses each slice into whatever reads it. With constant positions no two of those kernels
-    are the same, and compiling them all takes longer than not stacking at all.
-    """
-    positions = list(np.arange(len(stack), dtype=np.int32))
-    positions = lax.fori_loop(0, 2, lambda _, listed: listed[::-1], positions)
+    """`jnp.unstack`, with one kernel for all rows."""
     return tuple(
         lax.dynamic_index_in_dim(stack, i, keepdims=False, allow_negative_indices=False)
-        for i in positions
+        for i in _hidden_positions(len(stack))
     )
 
 
@@ -92,23 +156,33 @@ def _unstack_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     return _unstack(*primals), jnp.unstack(*tangents)
 
 
-def _in_batches(one: Callable[[Row], PyTree], stack: Row, count: int, size: int) -> PyTree:
-    """`vmap(one)(stack)`, a batch at a time, with each result written over what it replaces."""
+def _if_any(flags: Array | None, compute: Callable[[], PyTree], old: PyTree) -> Any:
+    return compute() if flags is None else lax.cond(jnp.any(flags), compute, lambda: old)
+
+
+def _in_batches(one: Callable[..., PyTree], wanted: Wanted, shared: PyTree, stack: Row) -> PyTree:
+    """`vmap(one)`, a batch at a time, with each result written over what it replaces."""
+    count = len(jax.tree.leaves(stack)[0])
+    size = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(stack))
     # A CPU is fastest while one row stays in its cache. An accelerator needs many to be kept busy.
     most = 1 if jax.default_backend() == "cpu" else max(_LARGEST_BATCH // max(size, 1), 1)
     # A divisor of the count leaves no remainder, which would be compiled apart.
     batch = next(n for n in range(min(most, count), 0, -1) if count % n == 0)
-    if batch == count:
-        return jax.vmap(one)(stack)
+
+    def each(function: Callable[..., PyTree], rows: Row) -> PyTree:
+        if batch > 1:
+            return jax.vmap(functools.partial(function, shared))(*rows)
+        return jax.tree.map(
+            lambda x: x[None], function(shared, *jax.tree.map(lambda x: x[0], rows))
+        )
+
+    def renewed(rows: Row) -> PyTree:
+        return _if_any(wanted and each(wanted, rows), lambda: each(one, rows), rows[0])
 
     def replace(i: Array, first: PyTree) -> PyTree:
         at: dict[str, Any] = {"start_index": i * batch, "axis": 0, "allow_negative_indices": False}
         take = functools.partial(lax.dynamic_slice_in_dim, slice_size=batch, **at)
-        rows = jax.tree.map(take, (first, *stack[1:]))
-        if batch == 1:
-            new = jax.tree.map(lambda x: x[None], one(jax.tree.map(lambda x: x[0], rows)))
-        else:
-            new = jax.vmap(one)(rows)
+        new = renewed(jax.tree.map(take, (first, *stack[1:])))
         return jax.tree.map(functools.partial(lax.dynamic_update_slice_in_dim, **at), first, new)
 
-    return lax.fori_loop(0, count // batch, replace, stack[0])
+    return renewed(stack) if batch == count else lax.fori_loop(0, count // batch, replace, stack[0])
