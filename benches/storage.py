@@ -9,6 +9,8 @@ MODELS = {
     "24M parameters in 100 leaves": lambda: layers(100, (480, 500)),
     "19M in a transformer's shapes": lambda: blocks(40, 512),
 }
+# A step's time over float32's, and its temporaries.
+TARGETS = {"int8": (2, None), "bfloat16": (1.3, 10)}
 
 
 def stored_rows(model, params):
@@ -16,14 +18,14 @@ def stored_rows(model, params):
     plain = Stepper(graftax, tx, params)
     for dtype in "int8", "bfloat16":
         stored = Stepper(graftax, graftax.store_state(tx, dtype), params)
-        before, after = interleave(plain, stored)
-        detail = (
-            f"a step takes {median_ratio(after, before):.2g}x as long as in float32, "
-            f"{duration(after)}; temporaries {stored.temporaries():.0f}%"
-        )
+        before, after = interleave(plain, stored, rounds=15)
+        work, (longest, most) = f"clip + adamw in {dtype}, {model}", TARGETS[dtype]
         size = 4 * size_in_bytes(stored.carry[1]) / size_in_bytes(params)
-        work = f"clip + adamw in {dtype}, {model}: state a parameter"
-        yield Row(work, size, " bytes", detail, at_most=2.2 if dtype == "int8" else None)
+        detail = (
+            f"float32 {duration(before)}, stored {duration(after)}; {size:.3g} bytes a parameter"
+        )
+        yield Row(f"{work}: cost", median_ratio(after, before), "x", detail, at_most=longest)
+        yield Row(f"{work}: temporaries", stored.temporaries(), "%", at_most=most)
 
 
 def rows():

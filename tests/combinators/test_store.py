@@ -10,6 +10,7 @@ from graftax._storage.rounding import random_bits, to_bfloat16
 from graftax.testing._subject import Subject
 from support.catalog import cases
 from support.compare import assert_close, assert_equal
+from support.devices import make_mesh
 from support.training import make, run
 
 SHAPES = {"w": (64, 128), "b": (128,)}
@@ -211,10 +212,11 @@ def test_lookup_and_hyperparameters_see_through_it():
     assert names.inner_state.inner_state[0].mu["w"] == ("W", "W")
 
 
-@pytest.mark.sample("1")
+@pytest.mark.sample("1-*")
+@pytest.mark.parametrize(("dtype", "share"), [("int8", 1), ("bfloat16", 0.1)])
 @pytest.mark.parametrize("leaves", [1, 8])
-def test_the_step_holds_no_float32_copy_of_the_state(leaves):
-    tx = gx.store_state(gx.chain(gx.clip_by_global_norm(1.0), gx.adamw(1e-3)), "int8")
+def test_the_step_holds_no_float32_copy_of_the_state(leaves, dtype, share):
+    tx = gx.store_state(gx.chain(gx.clip_by_global_norm(1.0), gx.adamw(1e-3)), dtype)
     params = [jax.ShapeDtypeStruct((256, 768), jnp.float32)] * leaves
 
     def step(params, state, grads):
@@ -224,8 +226,30 @@ def test_the_step_holds_no_float32_copy_of_the_state(leaves):
     lowered = jax.jit(step, donate_argnums=(0, 1)).lower(
         params, jax.eval_shape(tx.init, params), params
     )
-    # Under one moment in float32, of the two.
-    assert lowered.compile().memory_analysis().temp_size_in_bytes < nbytes(params)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < share * nbytes(params)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
+def test_init_makes_no_float32_slot_and_follows_the_parameters_sharding(dtype):
+    def init(params):
+        state = gx.scale_by_rss(0.25).init(params)
+        assert isinstance(state.sum_of_squares, jax.core.Tracer)
+        return state
+
+    rows = jax.NamedSharding(make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P("x"))
+    tx = gx.store_state((init, gx.scale_by_rss().update), dtype)
+    slot = tx.init(jax.device_put(make((64, 64)), rows)).inner_state.sum_of_squares
+    assert all(x.sharding.is_equivalent_to(rows, 2) for x in jax.tree.leaves(slot))
+    assert (values(slot) == 0.25).all()
+
+
+@pytest.mark.full
+def test_a_link_that_branches_on_values_works_outside_jit():
+    flip = (lambda p: () if p[0, 0] else None, lambda g, s: (-g if g[0, 0] else g, s))
+    tx, g = gx.store_state(gx.chain(flip, gx.trace(0.5)), "bfloat16"), jnp.ones((64, 64))
+    updates, state = tx.update(g, tx.init(g))
+    assert_equal((updates, state.inner_state[1].trace), (-g, -g.astype(jnp.bfloat16)))
 
 
 def test_bad_arguments_are_refused_and_an_undeclared_state_earns_a_warning():

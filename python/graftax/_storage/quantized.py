@@ -99,10 +99,9 @@ def _largest(sizes: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def _level(code: Array, signed: bool) -> Array:
-    """What a code's magnitude stands for. The largest gives exactly 1."""
-    square = code * code
-    return square * (1 / 127**2) if signed else square * square * (1 / 255**4)
+def _as_integer(whole: Array) -> Array:
+    """A small whole float32 as an int32. A conversion would test each for overflow and for NaN."""
+    return lax.bitcast_convert_type(whole + 2.0**23, np.int32) & 0xFF
 
 
 @jax.jit
@@ -121,8 +120,9 @@ def _decode(x: Quantized) -> Any:
 
     def values(codes: Array, scales: Array) -> Array:
         codes = _tiled(codes, counts).astype(jnp.float32)
-        level = jnp.where(jnp.abs(codes) == (127 if signed else 255), 1, _level(codes, signed))
-        level = jnp.where(codes < 0, -level, level)
+        power, top = (codes * jnp.abs(codes), 127**2) if signed else (codes**4, 255**4)
+        # The largest code gives exactly 1. The choice keeps XLA from reordering the products.
+        level = jnp.where(codes == (127 if signed else 255), 1, power * (1 / top))
         return (level * _tiled(scales, counts)).reshape(x.codes.shape)
 
     return auto_sharded(values, *x, like=x.codes)
@@ -141,12 +141,14 @@ def encode(x: Array, signed: bool, counts: Shape, bits: Array | None = None) -> 
         sizes = jnp.abs(tiles)
         scales = _largest(sizes)
         share = sizes / jnp.where(scales == 0, 1, scales)
-        top, root = (127, jnp.sqrt(share)) if signed else (255, jnp.sqrt(jnp.sqrt(share)))
-        low = jnp.minimum(jnp.floor(top * root), top - 1)
-        below, above = _level(low, signed), _level(low + 1, signed)
+        # In units of the first level, code c stands for c**2 or c**4.
+        size = share * (127.0**2 if signed else 255.0**4)
+        low = jnp.floor(jnp.sqrt(size) if signed else jnp.sqrt(jnp.sqrt(size)))
+        below, above = (c * c if signed else c**4 for c in (low, low + 1))
         # Never near 0 or 1, so that a value that is a code already stays that code.
-        chance = 0.5 if bits is None else ((_tiled(bits, counts) >> 21).astype("f") + 0.5) / 2**11
-        codes = low + (share > below + chance * (above - below)).astype(low.dtype)
+        draw = None if bits is None else (_tiled(bits, counts) >> 21).astype(np.int32)
+        chance = 0.5 if draw is None else (draw.astype("f") + 0.5) / 2**11
+        codes = _as_integer(jnp.where(size > below + chance * (above - below), low + 1, low))
         if signed:
             codes = jnp.where(tiles < 0, -codes, codes).astype(jnp.int8)
         else:

@@ -1,7 +1,9 @@
 """Keep a state's slots in another precision between steps."""
 
+import contextlib
+import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +15,16 @@ from graftax._core.align import leaf_paths, structure_of
 from graftax._core.errors import first_few
 from graftax._core.factory.link import member
 from graftax._core.factory.recipe import recipe
-from graftax._core.kernel.control import like_state
+from graftax._core.kernel.control import is_traced, like_state
+from graftax._core.kernel.resharding import mesh_of
+from graftax._core.kernel.settle import settled
 from graftax._core.numerics import widen_narrow
 from graftax._core.state.components import components
 from graftax._core.state.fill import quietly
 from graftax._core.state.slots import Global, Inner, Slot, declare, elementwise
 from graftax._core.types import GradientTransformation, OptState, Params, Updates
 from graftax._core.values import brief
+from graftax._native import owners
 from graftax._storage.quantized import (
     SMALLEST_QUANTIZED,
     Quantized,
@@ -67,17 +72,30 @@ def store_state(tx: GradientTransformation, dtype: Any) -> GradientTransformatio
     """
     inner, form = member(tx, "store_state: tx"), _format(dtype)
 
-    def init(params: Params) -> StoredState:
-        state = _wide_start(inner.init, params)
+    def stored_start(params: Params, shardings: Sequence[Any] = ()) -> OptState:
+        state = _split_as(_wide_start(inner.init, params), params, shardings)
         leaves, structure = jax.tree.flatten(state)
+        # Else XLA's interpreter would encode each constant slot while compiling, for seconds.
+        zero = jax.lax.optimization_barrier(jnp.zeros((), jnp.float32))
         for i, slot in _storable(state).items():
             if form != "int8":
                 leaves[i] = leaves[i].astype(form)
             elif leaves[i].size >= SMALLEST_QUANTIZED:
-                leaves[i] = encode(leaves[i], slot.signed, block_counts(leaves[i].shape))
+                first = leaves[i].astype(jnp.float32) + zero
+                leaves[i] = encode(first, slot.signed, block_counts(first.shape))
         if form != "float32":
             _warn_of_undeclared(state)
-        return StoredState(jnp.zeros((), jnp.uint32), jax.tree.unflatten(structure, leaves))
+        return jax.tree.unflatten(structure, leaves)
+
+    def init(params: Params) -> StoredState:
+        draws, leaves = jnp.zeros((), jnp.uint32), jax.tree.leaves(params)
+        eager = all(isinstance(p, jax.Array | np.ndarray) and not is_traced(p) for p in leaves)
+        if eager and form != "float32" and any(p.size >= SMALLEST_QUANTIZED for p in leaves):
+            # In one program, the float32 state never exists.
+            start = functools.partial(stored_start, shardings=list(map(_auto_sharding, leaves)))
+            with _unless_values_are_read():
+                return StoredState(draws, jax.jit(start, keep_unused=True)(params))
+        return StoredState(draws, stored_start(params))
 
     def update(
         updates: Updates, state: StoredState, params: Params = None, **extra_args: Any
@@ -85,14 +103,49 @@ def store_state(tx: GradientTransformation, dtype: Any) -> GradientTransformatio
         stored, structure = jax.tree.flatten(state.inner_state, is_leaf=is_quantized)
         old = jax.tree.unflatten(structure, map(_read, stored))
         _check_form(form, stored, old)
-        updates, new = inner.update(widen_narrow(updates), old, params, extra_args)
-        leaves, structure = jax.tree.flatten(like_state(new, old)[0])
-        for i, before in enumerate(stored):
-            if _is_rounded(before):
-                leaves[i] = _write(before, leaves[i], state.draws, np.uint32(i))
-        return updates, StoredState(state.draws + 1, jax.tree.unflatten(structure, leaves))
+        streams = {i: np.uint32(i) for i, leaf in enumerate(stored) if _is_rounded(leaf)}
+
+        def run() -> tuple[OptState, Updates]:
+            result, new = inner.update(widen_narrow(updates), old, params, extra_args)
+            return like_state(new, old)[0], result
+
+        if form == "bfloat16":
+            with _unless_values_are_read():
+                new, result = settled(run, _to_bfloat16, state.draws, streams)
+                return result, StoredState(state.draws + 1, new)
+        new, result = run()
+        leaves, structure = jax.tree.flatten(new)
+        for i, stream in streams.items():
+            leaves[i] = _write(stored[i], leaves[i], state.draws, stream)
+        return result, StoredState(state.draws + 1, jax.tree.unflatten(structure, leaves))
 
     return GradientTransformation(init, update)
+
+
+def _unless_values_are_read() -> contextlib.AbstractContextManager[None]:
+    """Outside `jit`, a foreign `tx` may branch on its arrays, and then cannot be traced."""
+    return contextlib.suppress(jax.errors.JAXTypeError)
+
+
+def _auto_sharding(param: Any) -> Any:
+    """The sharding of a parameter, if its tracer would not tell it."""
+    mesh = mesh_of([param])
+    return param.sharding if mesh and not mesh.explicit_axes else None
+
+
+def _split_as(state: OptState, params: Params, shardings: Sequence[Any]) -> OptState:
+    """`state`, with each slot that has its parameter's shape under that one's sharding."""
+    if not any(shardings):
+        return state
+    leaves, structure = jax.tree.flatten(state)
+    weights = jax.tree.leaves(params)
+    for part in components(jax.tree.unflatten(structure, range(len(leaves)))):
+        slots = [getattr(part.state, n) for n, kind in part.fields.items() if type(kind) is Slot]
+        for slot in slots:
+            for n, owner in zip(jax.tree.leaves(slot), owners(params, slot), strict=True):
+                if owner and shardings[owner[0]] and leaves[n].shape == weights[owner[0]].shape:
+                    leaves[n] = jax.lax.with_sharding_constraint(leaves[n], shardings[owner[0]])
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _format(dtype: Any) -> str:
@@ -178,6 +231,12 @@ def _is_rounded(leaf: Any) -> bool:
 
 def _read(stored: Any) -> Any:
     return stored.decode() if is_quantized(stored) else widen_narrow(stored)
+
+
+@jax.jit
+def _to_bfloat16(draws: Array, x: Array, stream: Array) -> tuple[Array, Array]:
+    rounded = to_bfloat16(x, random_bits(x.shape, draws, stream))
+    return rounded, rounded.astype(x.dtype)
 
 
 @jax.jit

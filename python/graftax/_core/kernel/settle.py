@@ -1,0 +1,81 @@
+"""Change a step's new slots where they are computed, and let the step go on from the changed ones.
+
+Changing them after the step would keep two versions alive: the updates need the unchanged slots, or
+else the old ones to compute those from. This way, XLA can overwrite the old.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax import Array
+from jax.extend.core import Literal
+from jax.extend.core.primitives import jit_p
+
+from graftax._core.types import PyTree
+
+# settle(shared, array, own) -> (what to return in the array's place, what to go on from)
+Settle: TypeAlias = Callable[[PyTree, Array, PyTree], tuple[Array, Array]]
+
+
+def settled(
+    run: Callable[[], PyTree], settle: Settle, shared: PyTree, owns: dict[int, PyTree]
+) -> PyTree:
+    """`run()`, with `settle` applied to the leaves at the keys of `owns`.
+
+    Args:
+        run: The step. It is traced.
+        settle: It is a cache key, so define it at a module's top level.
+        shared: What `settle` gets for all leaves.
+        owns: What it gets for each.
+    """
+    traced, types = jax.make_jaxpr(run, return_shape=True)()
+    leaves, kept = _evaluate(traced, settle, shared, [], owns)
+    return jax.tree.unflatten(jax.tree.structure(types), map(kept.get, range(len(leaves)), leaves))
+
+
+def _evaluate(
+    traced: Any, settle: Settle, shared: PyTree, args: Sequence[Any], owns: dict[int, PyTree]
+) -> tuple[list[Any], dict[int, Any]]:
+    """A closed jaxpr's results, to go on from, and what to return for the keys of `owns`."""
+    jaxpr = traced.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *args], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    def at(results: list[Any], owns: dict[int, PyTree]) -> tuple[list[Any], dict[int, Any]]:
+        kept = {}
+        for i, own in owns.items():
+            kept[i], results[i] = settle(shared, results[i], own)
+        return results, kept
+
+    # Scalars wait until the end: a count put back to 0 would make a bias correction infinite.
+    results = ((i, jaxpr.outvars[i]) for i in owns)
+    early = {v: i for i, v in results if not isinstance(v, Literal) and v.aval.shape}
+    pending, done = dict(owns), {}
+    for equation in jaxpr.eqns:
+        inputs = list(map(read, equation.invars))
+        here = {k: pending.pop(early[v]) for k, v in enumerate(equation.outvars) if v in early}
+        if here and equation.primitive is jit_p:
+            outputs, kept = _evaluate_call(equation.params["jaxpr"], settle, shared, inputs, here)
+        else:
+            outputs, kept = at(_apply(equation, inputs), here)
+        values.update(zip(equation.outvars, outputs, strict=True))
+        done.update({early[equation.outvars[k]]: x for k, x in kept.items()})
+    outputs, kept = at(list(map(read, jaxpr.outvars)), pending)
+    return outputs, done | kept
+
+
+# A kernel is one jaxpr for all leaves of a shape, so it is rewritten once.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _evaluate_call(traced: Any, settle: Settle, *args: Any) -> Any:
+    return _evaluate(traced, settle, *args)
+
+
+def _apply(equation: Any, inputs: list[Any]) -> list[Any]:
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return list(outputs) if primitive.multiple_results else [outputs]
