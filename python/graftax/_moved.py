@@ -10,6 +10,13 @@ _NOW_AT = {
     "_core.recipe": "_core.factory.recipe",
     "_core.slots": "_core.state.slots",
     "_core.stateless": "_core.factory.stateless",
+    "surgery._compare": "surgery",
+    "surgery._describe": "surgery",
+    "surgery._edits": "surgery",
+    "surgery._errors": "surgery",
+    "surgery._flat": "surgery",
+    "surgery._report": "surgery",
+    "surgery._sharded": "surgery",
 }
 
 

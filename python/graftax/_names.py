@@ -15,8 +15,12 @@ def publish(package: str) -> None:
     # An alias comes last, and gives the name only to what is not exported under its own.
     exports = sorted(_exports(sys.modules[package]), key=lambda e: e[2].__qualname__ != e[1])
     for module, name, value in exports:
-        if value.__module__.startswith("graftax.") and "._" in value.__module__:
+        if value.__module__.startswith("graftax.") and not _is_namespace(value.__module__):
             value.__module__, value.__qualname__ = module, name
+
+
+def _is_namespace(module: str) -> bool:
+    return "._" not in module and hasattr(sys.modules[module], "__all__")
 
 
 def _exports(namespace: ModuleType) -> Iterator[tuple[str, str, Any]]:

@@ -8,6 +8,11 @@ _Path: TypeAlias = str | int | tuple[Hashable, ...]
 _Pattern: TypeAlias = _Path | re.Pattern[str]
 _Keys: TypeAlias = tuple[str, ...]
 
+# What a wildcard stood for. For braces, also the choice taken and the number of choices.
+_Capture: TypeAlias = tuple[str, tuple[int, int] | None]
+# Native 64-bit integers, for `np.frombuffer`. -1 stands for none.
+_Numbers: TypeAlias = bytearray
+
 def leaves_with_keys(tree: Any) -> tuple[list[_Keys], list[Any]]:
     """The keys of each leaf as paths read them, and the leaves, in flatten order."""
 
@@ -19,6 +24,47 @@ def owners(prefix_tree: Any, tree: Any) -> list[tuple[int, _Keys] | None]:
 
 def nearest_paths(pattern: _Pattern, paths: Sequence[str], count: int = 3) -> list[str]:
     """The paths that `pattern` most nearly matches, the nearest first."""
+
+def kinds(leaves: Sequence[Any]) -> tuple[_Numbers, list[Any]]:
+    """Sort leaves by class, shape and type. Returns the group of each, and the first of each."""
+
+def blanks(template: _Path) -> int:
+    """How many wildcards and pairs of braces a new name has."""
+
+def filled(template: _Path, captures: Sequence[_Capture]) -> _Keys:
+    """A new name, with its blanks filled from the first captures, as `Ledger.rename` fills them."""
+
+@final
+class Outline:
+    """A tree's keys and container types, without its leaves. Nodes are numbered as in `Structure`.
+
+    Leaves are numbered apart, in flatten order.
+    """
+
+    @staticmethod
+    def of(tree: Any) -> tuple[Outline, list[Any]]:
+        """A tree's outline and its leaves."""
+
+    def classes(self) -> list[type]:
+        """The types of all containers."""
+
+    def container(self, node: int) -> type | None:
+        """A node's type, or None for a leaf."""
+
+    def children(self, node: int) -> list[tuple[str | int, int]]:
+        """A node's children, each after its name, or its position in a sequence."""
+
+    def leaves(self, node: int) -> tuple[int, int]:
+        """The first leaf at or below a node, and the one after the last."""
+
+    def keys(self, leaf: int) -> _Keys:
+        """The keys that lead to a leaf."""
+
+    def owners(self, node: int, params: Outline) -> tuple[_Numbers, _Numbers, list[_Keys]]:
+        """As the function `owners`, for the subtree at a node.
+
+        Returns each leaf's owner, the number of the keys between the two, and those keys by number.
+        """
 
 @final
 class Structure:
@@ -84,7 +130,7 @@ class Ledger:
     an empty list. An edit that raises ValueError has changed nothing.
     """
 
-    def __new__(cls, old_params: Any) -> Self: ...
+    def __new__(cls, old_params: Outline) -> Self: ...
     def live(self) -> list[int]:
         """The entries that were not removed, in ascending order."""
 
@@ -97,7 +143,7 @@ class Ledger:
     def select(self, pattern: _Pattern) -> list[int]:
         """The live entries at or below a match."""
 
-    def captures(self, pattern: _Pattern) -> list[tuple[int, list[str], _Keys]]:
+    def captures(self, pattern: _Pattern) -> list[tuple[int, list[_Capture], _Keys]]:
         """Those entries, with what each wildcard or brace stood for and the keys below."""
 
     def add(self, path: _Path) -> int:
@@ -116,5 +162,5 @@ class Ledger:
     def copy(self, old: _Pattern, new: _Path) -> list[tuple[int, int]]:
         """Make an entry where `rename` would move each match. Returns (source, new) pairs."""
 
-    def match(self, new_params: Any) -> list[int | None]:
+    def match(self, new_params: Outline) -> _Numbers:
         """The entry for each new leaf: the one with its keys, or else with its spelling."""

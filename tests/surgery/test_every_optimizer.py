@@ -127,6 +127,8 @@ def gathered(old, fresh, length, sources):
 def test_state_follows_entries_that_are_renamed_copied_moved_and_reset(case, lib):
     old = make(OLD)
     new = make(NEW, seed=1) | {"same": old["same"], "b": old["a"], "twin": old["a"]}
+    # A slot that holds weights keeps its distance from a row that is repeated.
+    new["rows"] = new["rows"].at[2:].set(old["rows"][0])
     had, has, fresh = migrated(case, lib, old, new, *EDITS)
     for path, first in fresh.items():
         field, name, axis = split(path, NEW)

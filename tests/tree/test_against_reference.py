@@ -27,7 +27,7 @@ def test_leaves_come_in_flatten_order_with_their_keys(t):
 @thorough
 @given(strategies.trees, st.lists(strategies.patterns, min_size=8, max_size=8))
 def test_patterns_pick_the_same_leaves_everywhere(t, patterns):
-    index, ledger = tree.PathIndex(t), _native.Ledger(t)
+    index, ledger = tree.PathIndex(t), _native.Ledger(_native.Outline.of(t)[0])
     for pattern in patterns:
         expected = [("/".join(keys), leaf) for keys, leaf in selected(t, pattern)]
         paths = [path for path, _ in expected]

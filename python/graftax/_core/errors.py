@@ -20,6 +20,19 @@ class IntegerSlotError(TypeError):
         )
 
 
+class SurgeryError(ValueError):
+    """A state cannot be carried over, read or restored as asked. Nothing was changed."""
+
+    def _repr_html_(self) -> str | None:
+        # An error that lists differences carries their table.
+        show = getattr(self.args[0], "_repr_html_", None) if self.args else None
+        return str(show()) if show else None
+
+
+class MigrationWarning(UserWarning):
+    """A state was carried over, but training may not go on as expected."""
+
+
 class MissingArgumentError(ValueError, TypeError):
     """`update` lacks `params` or an extra argument.
 
@@ -61,3 +74,12 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Return a sentence, with a leading space, that offers the nearest names; or nothing."""
     close = difflib.get_close_matches(name, list(known), n=3)
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def printable(text: str) -> str:
+    """`text`, with an escape for each character that could break a line or steer a terminal."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    )

@@ -28,3 +28,11 @@ def needed_by(jaxpr: Jaxpr, outputs: Iterable[Any]) -> tuple[list[Any], set[int]
             live.update(map(id, equation.invars))
             equations.append(equation)
     return equations[::-1], live
+
+
+def bind(equation: Any, inputs: Iterable[Any]) -> list[Any]:
+    """The results of an equation for other inputs."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return list(outputs) if primitive.multiple_results else [outputs]

@@ -31,9 +31,9 @@ from graftax._core.types import (
 
 @declare(
     mini_step=Global(learned=False),
-    gradient_step=Count(),
-    inner_opt_state=Inner(),
-    acc_grads=Slot(window="mini_step"),
+    gradient_step=Count(schedule=True, inner=True),
+    inner_opt_state=Inner(skips=True),
+    acc_grads=Slot(degree=1, window="mini_step"),
     skip_state=Global(learned=False),
 )
 class MultiStepsState(NamedTuple):

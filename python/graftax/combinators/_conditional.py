@@ -24,7 +24,7 @@ class ConditionFn(Protocol):
         """Return one bool. The first update is step 0."""
 
 
-@declare(step=Count(), inner_state=Inner())
+@declare(step=Count(), inner_state=Inner(skips=True))
 class ConditionallyMaskState(NamedTuple):
     """The number of updates so far, applied or not, and the wrapped state."""
 
@@ -32,7 +32,7 @@ class ConditionallyMaskState(NamedTuple):
     inner_state: OptState
 
 
-@declare(inner_state=Inner(), step=Count())
+@declare(inner_state=Inner(skips=True), step=Count())
 class ConditionallyTransformState(NamedTuple):
     """The wrapped state, and the number of updates so far, transformed or not."""
 

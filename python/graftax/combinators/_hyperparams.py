@@ -1,7 +1,7 @@
 """Read and set an optimizer's hyperparameters, through any nesting."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from graftax._core.factory.link import wrong_state
 from graftax._core.factory.recipe import Recipe, injectable_rules, recipe_of
 from graftax._core.numerics import cast_like, widen
 from graftax._core.state.components import Keys, Route, children, components, counters
+from graftax._core.state.raw import with_types
 from graftax._core.state.settable import check_settable
 from graftax._core.state.slots import Hyperparams, Inner, declaration
 from graftax._core.types import GradientTransformation, OptState
@@ -23,7 +24,8 @@ from graftax._core.values import brief
 from graftax.combinators._chain import chain, named_chain
 from graftax.combinators._flatten import flatten
 from graftax.combinators._foreign import adapted
-from graftax.combinators._inject import injected
+from graftax.combinators._inject import first_inner, injected
+from graftax.combinators._injectable import FactoryCall
 from graftax.combinators._monitor import monitored
 from graftax.combinators._parallel import parallel
 from graftax.combinators._partition import partition
@@ -76,6 +78,27 @@ def settings(state: OptState, tx: Any = None, keys: Keys = (), route: Route = ()
     for member, inner, fields, step in _members(made_by, state):
         own += settings(inner, member, (*keys, *fields), (*route, *step))
     return own
+
+
+def makers(tx: Any, state: OptState, keys: Keys = ()) -> Iterator[tuple[Keys, Recipe]]:
+    """Every call that went into `tx`, outermost first, with the place of the state that it made."""
+    made_by, last = recipe_of(tx), None
+    while made_by:
+        yield keys, made_by
+        made_by, last = made_by.built_as, made_by
+    if last and last.factory is injected:
+        yield from makers(first_inner(**last.arguments), state.inner_state, (*keys, "inner_state"))
+    elif last:
+        for member, inner, fields, _ in _members(last, state):
+            yield from makers(member, inner, (*keys, *fields))
+
+
+def arguments_of(call: Recipe) -> Mapping[str, Any]:
+    """A call's arguments by name. Those of `inject_hyperparams` are its hyperparameters."""
+    if call.factory is not injected:
+        return call.arguments
+    given = call.arguments
+    return FactoryCall(given["factory"], given["args"], given["kwargs"], given["static"]).candidates
 
 
 def _members(made_by: Recipe, state: OptState) -> Iterator[tuple[Any, OptState, Keys, Route]]:
@@ -162,7 +185,7 @@ def hyperparams(state: OptState, tx: GradientTransformation | None = None) -> di
     `"encoder/learning_rate"`.
 
     Args:
-        state: An optimizer's state, or any tree that holds one.
+        state: An optimizer's state, or any tree that holds one. It may be a raw checkpoint.
         tx: The optimizer. With it, values that were not injected are found too.
 
     Examples:
@@ -171,7 +194,7 @@ def hyperparams(state: OptState, tx: GradientTransformation | None = None) -> di
         >>> jax.tree.map(float, gx.hyperparams(state, tx))
         {'learning_rate': 0.75, 'momentum': 0.5}
     """
-    found = settings(state, tx)
+    found = settings(with_types(state), tx)
     return {key: s.last_used() for key, s in zip(_qualified(found), found, strict=True)}
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -14,6 +15,7 @@ from graftax._core.errors import did_you_mean
 from graftax._core.factory.arguments import Dtype, DtypeRule
 from graftax._core.factory.link import wrong_state
 from graftax._core.factory.recipe import recipe, show_arguments
+from graftax._core.kernel.control import is_traced
 from graftax._core.numerics import cast_like, real_dtype, safe_increment, wide_dtype
 from graftax._core.state.fill import zero_count
 from graftax._core.state.slots import Count, Hyperparams, Inner, ScheduleStates, declare
@@ -31,7 +33,7 @@ from graftax.combinators._injectable import FactoryCall
 
 
 @declare(
-    count=Count(),
+    count=Count(schedule=True),
     hyperparams=Hyperparams(),
     hyperparams_states=ScheduleStates(),
     inner_state=Inner(),
@@ -45,7 +47,7 @@ class InjectStatefulHyperparamsState(NamedTuple):
     inner_state: OptState
 
 
-@declare(count=Count(), hyperparams=Hyperparams(), inner_state=Inner())
+@declare(count=Count(schedule=True), hyperparams=Hyperparams(), inner_state=Inner())
 class InjectHyperparamsState(NamedTuple):
     """The layout that older versions of optax saved. `gx.migrate` carries it over."""
 
@@ -54,7 +56,7 @@ class InjectHyperparamsState(NamedTuple):
     inner_state: OptState
 
 
-@declare(count=Count())
+@declare(count=Count(schedule=True))
 class WrappedScheduleState(NamedTuple):
     """How far an injected schedule has come."""
 
@@ -146,6 +148,39 @@ def inject_hyperparams(
     return factory
 
 
+class Injected(float):
+    """The first value of a hyperparameter, which tells its name wherever a factory passes it on."""
+
+    name: str
+
+
+def first_inner(
+    factory: Callable[..., Any], static: tuple[str, ...], dtype: Any, args: Any, kwargs: Any
+) -> Any:
+    """The transformation within `injected`, for the same arguments, to look at its recipe."""
+    call = FactoryCall(factory, args, kwargs, static)
+    values = _first_values(call, _schedules(call))
+    for name, value in values.items():
+        if name not in call.whole and not is_traced(value) and not np.ndim(value):
+            values[name] = Injected(np.real(value))
+            values[name].name = name
+    return call.made(values)
+
+
+def _schedules(call: FactoryCall) -> dict[str, StatefulSchedule]:
+    return {
+        name: value if isinstance(value, StatefulSchedule) else WrappedSchedule(value)
+        for name, value in call.candidates.items()
+        if callable(value)
+    }
+
+
+def _first_values(call: FactoryCall, schedules: dict[str, StatefulSchedule]) -> dict[str, Any]:
+    with jax.ensure_compile_time_eval():
+        first = {name: _as_number(s(s.init())) for name, s in schedules.items()}
+    return call.candidates | first
+
+
 @recipe
 def injected(
     factory: Callable[..., Any],
@@ -156,17 +191,8 @@ def injected(
 ) -> GradientTransformation:
     """What the factory that `inject_hyperparams` returns makes."""
     call = FactoryCall(factory, args, kwargs, static)
-    schedules = {
-        name: value if isinstance(value, StatefulSchedule) else WrappedSchedule(value)
-        for name, value in call.candidates.items()
-        if callable(value)
-    }
-
-    def first_values() -> dict[str, Any]:
-        with jax.ensure_compile_time_eval():
-            first = {name: _as_number(s(s.init())) for name, s in schedules.items()}
-        return call.candidates | first
-
+    schedules = _schedules(call)
+    first_values = functools.partial(_first_values, call, schedules)
     call.check(first_values())
 
     def init(params: Params) -> InjectStatefulHyperparamsState:

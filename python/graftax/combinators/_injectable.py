@@ -67,6 +67,10 @@ class FactoryCall:
         self.whole = {name for name, rule in (rules or {}).items() if rule.whole}
 
     def build(self, values: _Values) -> Member:
+        """What `made` gives, as a combinator calls it."""
+        return member(self.made(values), f"What {brief(self._factory)} returns")
+
+    def made(self, values: _Values) -> Any:
         """Call the factory, with `values` in place of the arguments of those names."""
         # Weakly typed, a stored value meets 16-bit arrays just as a Python number does.
         values = {
@@ -76,8 +80,7 @@ class FactoryCall:
         }
         args = [values.get(name, arg) for name, arg in self._named.items()]
         kwargs = {name: values.get(name, arg) for name, arg in self._kwargs.items()}
-        made = self._factory(*args, *self._rest, **kwargs)
-        return member(made, f"What {brief(self._factory)} returns")
+        return self._factory(*args, *self._rest, **kwargs)
 
     def as_stored(self, name: str, value: Any) -> Array:
         """A value from a state, where users may have put a Python number, in its stored dtype."""

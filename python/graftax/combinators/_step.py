@@ -10,13 +10,14 @@ from jax.typing import ArrayLike
 from graftax import tree
 from graftax._core.factory.arguments import SizeOrZero, check
 from graftax._core.state.components import Keys, counters
+from graftax._core.state.raw import with_types
 from graftax._core.state.slots import Count
 from graftax._core.types import OptState
 from graftax.tree._scalars import as_replacement
 
 
 def _counters(state: OptState) -> list[tuple[Keys, Any, Count]]:
-    if found := counters(state):
+    if found := counters(with_types(state)):
         return found
     raise ValueError(
         "The state has no step counter, because nothing in this optimizer depends on the step. "
@@ -25,7 +26,7 @@ def _counters(state: OptState) -> list[tuple[Keys, Any, Count]]:
 
 
 def step_count(state: OptState) -> Array:
-    """The number of updates so far, by the outermost counter.
+    """The number of updates so far, by the outermost counter. It reads raw checkpoints too.
 
     Examples:
         >>> tx, g = gx.adam(1e-3), jnp.ones(1)

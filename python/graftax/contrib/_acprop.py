@@ -8,10 +8,11 @@ from jax import Array
 from graftax._core.factory.arguments import Decay, Dtype, Epsilon, Fraction, NonNegative, Rate
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_kernel
-from graftax._core.factory.variants import as_variant
+from graftax._core.factory.variants import variant
 from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, sqrt
 from graftax._core.state.fill import average
+from graftax._core.state.slots import Slot
 from graftax._core.types import GradientTransformation, MaskOrFn
 from graftax.combinators._chain import chain
 from graftax.transforms._belief import AgedScaleByBeliefState, ScaleByBeliefState
@@ -38,6 +39,7 @@ def _acprop(
     return divide(g, sqrt(variance) + eps), mu, b2(nu, abs_sq(g - mu)) + eps_root
 
 
+@variant("acprop", mu=Slot(degree=1), nu=Slot(degree=2, signed=False))
 @recipe
 def scale_by_acprop(
     b1: Fraction = 0.9,
@@ -73,7 +75,7 @@ def scale_by_acprop(
         >>> round(tx.update(2 * g, state)[0].item(), 3)
         2.222
     """
-    tx = from_kernel(
+    return from_kernel(
         _acprop,
         AgedScaleByBeliefState if track_age else ScaleByBeliefState,
         lambda params: {
@@ -88,7 +90,6 @@ def scale_by_acprop(
             "first": count == 1,
         },
     )
-    return as_variant("acprop", tx)
 
 
 @recipe

@@ -12,7 +12,7 @@ from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, root, safe_increment
 from graftax._core.state.age import aged
 from graftax._core.state.fill import average
-from graftax._core.state.slots import Count, Slot, declare
+from graftax._core.state.slots import FIRST_MOMENT, Count, Slot, declare
 from graftax._core.types import (
     Counter,
     GradientTransformation,
@@ -30,7 +30,7 @@ _SQUARES = Slot(signed=False, mean_of="squared gradient", debiased_by="b2")
 _USUAL_B3 = 0.9999
 
 
-@declare(count=Count(), count_m2=Count(), m1=Slot(), m2=Slot(), nu=_SQUARES)
+@declare(count=Count(), count_m2=Count(), m1=FIRST_MOMENT, m2=Slot(degree=1), nu=_SQUARES)
 class ScaleByAdemamixState(NamedTuple):
     """A fast and a slow average of the gradient, and one of its square.
 
@@ -44,7 +44,7 @@ class ScaleByAdemamixState(NamedTuple):
     nu: Updates
 
 
-@declare(t=Count(), m=Slot(), n=_SQUARES)
+@declare(t=Count(), m=Slot(degree=1), n=_SQUARES)
 class ScaleBySimplifiedAdEMAMixState(NamedTuple):
     """The step, a decaying sum of the gradient, and a moving average of its square."""
 

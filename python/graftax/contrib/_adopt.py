@@ -10,11 +10,12 @@ from jax.typing import ArrayLike
 from graftax._core.factory.arguments import Dtype, Epsilon, Fraction, Rate
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_kernel
-from graftax._core.factory.variants import as_variant
+from graftax._core.factory.variants import variant
 from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, root
 from graftax._core.state.age import by_age
 from graftax._core.state.fill import average
+from graftax._core.state.slots import Slot
 from graftax._core.types import GradientTransformation, Schedule
 from graftax.combinators._chain import chain
 from graftax.transforms._adam import AgedScaleByAdamState, ScaleByAdamState
@@ -50,6 +51,7 @@ def _adopt(
     return update, mu, jnp.where(first, abs_sq(g), b2(nu, abs_sq(g)))
 
 
+@variant("adopt", seeded=True, mu=Slot(degree=0), nu=Slot(degree=2, signed=False))
 @recipe
 def scale_by_adopt(
     b1: Fraction = 0.9,
@@ -99,7 +101,7 @@ def scale_by_adopt(
     def bound(count: Array) -> Any:
         return by_entry or (clip_value_fn(count - 1) if use_clipping else None)
 
-    tx = from_kernel(
+    return from_kernel(
         _adopt,
         AgedScaleByAdamState if track_age else ScaleByAdamState,
         lambda params: {
@@ -115,7 +117,6 @@ def scale_by_adopt(
             "nesterov": nesterov,
         },
     )
-    return as_variant("adopt", tx)
 
 
 @recipe

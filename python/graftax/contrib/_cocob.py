@@ -22,10 +22,10 @@ from graftax.transforms._scale import scale_by_learning_rate
 @declare(
     ["eps"],
     init_particles=WEIGHTS,
-    cumulative_gradients=Slot(exact=True),
-    scale=Slot(signed=False, exact=True),
-    subgradients=Slot(signed=False, exact=True),
-    reward=Slot(signed=False, exact=True),
+    cumulative_gradients=Slot(degree=1, exact=True),
+    scale=Slot(degree=1, signed=False, exact=True),
+    subgradients=Slot(degree=1, signed=False, exact=True),
+    reward=Slot(degree=1, signed=False, exact=True),
 )
 class COCOBState(NamedTuple):
     """The first parameters, the sum of `-g`, the largest `|g|`, the sum of `|g|`, and the gains."""

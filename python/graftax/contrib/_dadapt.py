@@ -45,9 +45,9 @@ from graftax.contrib._scalars import scalars, value_at
 
 @declare(
     ["estim_lr0"],
-    exp_avg=Slot(),
+    exp_avg=Slot(degree=1),
     exp_avg_sq=Slot(signed=False, mean_of="squared gradient", debiased_by="b2"),
-    grad_sum=Slot(),
+    grad_sum=Slot(degree=1),
     estim_lr=Global(),
     numerator_weighted=Global(),
     count=Count(),
@@ -64,9 +64,9 @@ class DAdaptAdamWState(NamedTuple):
 
 
 @declare(
-    exp_avg=Slot(),
-    exp_avg_sq=Slot(signed=False, debiased_by="b2"),
-    grad_sum=Slot(),
+    exp_avg=Slot(degree=1),
+    exp_avg_sq=Slot(degree=2, signed=False, debiased_by="b2"),
+    grad_sum=Slot(degree=1),
     params0=WEIGHTS,
     estim_lr=Global(),
     numerator_weighted=Global(),

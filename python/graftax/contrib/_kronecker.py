@@ -15,7 +15,7 @@ from graftax._core.state.per_axis import UNUSED_SQUARE, square_per_axis, vectors
 from graftax._core.state.slots import Shape, Slot
 from graftax._core.types import Params, PyTree
 
-STATISTICS = Slot(axes=square_per_axis, summary="sum")
+STATISTICS = Slot(axes=square_per_axis, degree=2, summary="sum")
 FACTORS = Slot(axes=square_per_axis, learned=False, derived=True)
 
 

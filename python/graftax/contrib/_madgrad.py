@@ -25,7 +25,12 @@ _Rate: TypeAlias = Annotated[
 
 
 # The weights are computed from these sums anew at each step, so an error in one moves them.
-@declare(count=Count(), grad_sum_sq=Slot(signed=False, exact=True), s=Slot(exact=True), x0=WEIGHTS)
+@declare(
+    count=Count(),
+    grad_sum_sq=Slot(degree=2, signed=False, exact=True),
+    s=Slot(degree=1, exact=True),
+    x0=WEIGHTS,
+)
 class MadgradState(NamedTuple):
     """Weighted sums of the squared gradient and of the gradient, and the first parameters."""
 

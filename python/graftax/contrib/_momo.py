@@ -34,7 +34,7 @@ _FLAT = float(np.finfo(np.float64).eps)
 
 @declare(
     ["lower_bound"],
-    exp_avg=Slot(),
+    exp_avg=Slot(degree=1),
     barf=Global(),
     gamma=Global(),
     lb=Global(),
@@ -52,7 +52,7 @@ class MomoState(NamedTuple):
 
 @declare(
     ["lower_bound"],
-    exp_avg=Slot(),
+    exp_avg=Slot(degree=1),
     exp_avg_sq=Slot(signed=False, mean_of="squared gradient", debiased_by="b2"),
     barf=Global(),
     gamma=Global(),

@@ -63,7 +63,12 @@ class MuonDimensionNumbers(NamedTuple):
     output_axis: AxisOrAxes = 1
 
 
-@declare("ns_coeffs", count=Count(), mu=Slot(), ns_coeffs=Global(learned=False))
+@declare(
+    "ns_coeffs",
+    count=Count(),
+    mu=Slot(mean_of="gradient", debiased_by="beta"),
+    ns_coeffs=Global(learned=False),
+)
 class MuonState(NamedTuple):
     """The gradient's moving average before its bias correction, and the iteration's weights."""
 

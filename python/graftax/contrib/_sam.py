@@ -27,8 +27,8 @@ NormalizeState = EmptyState
 
 @declare(
     steps_since_sync=Global(learned=False),
-    opt_state=Inner(),
-    adv_state=Inner(),
+    opt_state=Inner(skips=True),
+    adv_state=Inner(skips=True),
     cache=Slot(copies_params=True),
 )
 class SAMState(NamedTuple):

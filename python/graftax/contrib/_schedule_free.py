@@ -50,7 +50,7 @@ _Length: TypeAlias = Annotated[
 @declare(
     b1=Global(learned=False),
     weight_sum=Global(),
-    step_count=Count(start=1),
+    step_count=Count(start=1, schedule=True),
     max_lr=Global(),
     base_optimizer_state=Inner(),
     z=WEIGHTS,

@@ -30,7 +30,7 @@ from graftax._core.numerics import (
     widen,
 )
 from graftax._core.state.fill import average, holding_squares, zero_count
-from graftax._core.state.slots import Count, Slot, declare
+from graftax._core.state.slots import FIRST_MOMENT, Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, MaskOrFn, Params, PyTree, Updates
 from graftax.combinators._chain import chain
 from graftax.contrib import _kronecker as kronecker
@@ -41,8 +41,8 @@ from graftax.transforms._scale import scale_by_learning_rate
 
 @declare(
     count=Count(),
-    mu=Slot(),
-    rotated_nu=Slot(signed=False, debiased_by="b2", basis="bases"),
+    mu=FIRST_MOMENT,
+    rotated_nu=Slot(degree=2, signed=False, debiased_by="b2", basis="bases"),
     statistics=kronecker.STATISTICS,
     bases=kronecker.FACTORS,
 )

@@ -26,7 +26,7 @@ from graftax._core.kernel.control import branch, typed_as
 from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, divide, ema_of, is_trainable, safe_increment
 from graftax._core.state.fill import average, fresh_key, zero_count
-from graftax._core.state.slots import Count, Global, Inner, Slot, declare
+from graftax._core.state.slots import FIRST_MOMENT, Count, Global, Inner, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, MaskOrFn, OptState, Params, Updates
 from graftax.combinators._chain import chain
 from graftax.transforms._decay import add_decayed_weights
@@ -41,7 +41,7 @@ class HutchinsonState(NamedTuple):
 
 
 # Estimates of the Hessian can be negative, so `nu` is signed.
-@declare(count=Count(), mu=Slot(), nu=Slot(), hessian_fn_state=Inner())
+@declare(count=Count(), mu=FIRST_MOMENT, nu=Slot(degree=2), hessian_fn_state=Inner())
 class SophiaState(NamedTuple):
     """Moving averages of the gradient and of the Hessian's diagonal, and the estimator's state."""
 

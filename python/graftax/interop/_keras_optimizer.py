@@ -20,13 +20,15 @@ from graftax._core.numerics import weaken
 from graftax._core.state.components import components
 from graftax._core.state.settable import init_only_names
 from graftax._core.types import GradientTransformation, OptState, Params
+from graftax._layout.fronts import first_layout
+from graftax._layout.leaves import Weights, typed_like
+from graftax._layout.start import Start
 from graftax._native import leaves_with_keys
+from graftax._reports.compare import check_state
+from graftax._reports.flat import to_flat
+from graftax._sharding.placement import named_sharding
 from graftax.combinators._hyperparams import hyperparams, set_hyperparams
 from graftax.interop._keras_rates import NAME, GivenRate, given_rates
-from graftax.surgery._compare import check_state
-from graftax.surgery._flat import to_flat
-from graftax.surgery._placement import named_sharding, typed_like
-from graftax.surgery._start import Start
 
 _LAYOUT = "graftax_layout"
 _RATE = "graftax_rate"
@@ -229,7 +231,8 @@ class GraftaxOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         """A checksum of what each variable means, as Keras loads them by position alone."""
         like, positions = self._held.like, {key: i for i, key in enumerate(self._held.keys)}
         classes = [type(part.state).__name__ for part in components(like) if part.fields]
-        variants = sorted(Start(self._held.tx, self.params, shapes_only=True).variants.items())
+        units = first_layout(Start(self._held.tx, self.params), Weights.of(self.params).model).units
+        variants = sorted((unit.keys, unit.variant.name) for unit in units if unit.variant)
         keys, leaves = leaves_with_keys(like)
         owners = [[positions[key] for key in path if key in positions] for path in keys]
         return zlib.crc32(repr((classes, variants, owners, [x.shape for x in leaves])).encode())

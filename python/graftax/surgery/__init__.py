@@ -1,17 +1,28 @@
 """Carry an optimizer's state over to a changed model or optimizer.
 
-Edits say how the *parameters* changed. Each state class declares how its arrays follow a
-parameter's axes, so the same edit is right for every optimizer.
+Edits and functions say how the *parameters* changed. Each state class declares how its arrays
+follow a parameter's axes, so the same change is right for every optimizer.
 """
 
-from graftax.surgery._compare import check_state, diff
-from graftax.surgery._describe import describe
-from graftax.surgery._edits import Copy, Drop, Rename, Reset, Resize, Stack, Take, Unstack
-from graftax.surgery._errors import MigrationWarning, SurgeryError
-from graftax.surgery._flat import from_flat, to_flat
+from graftax._core.errors import MigrationWarning, SurgeryError
+from graftax._reports.compare import check_state, diff
+from graftax._reports.describe import describe
+from graftax._reports.flat import from_flat, to_flat
+from graftax._reports.tables import Report
+from graftax._sharding.sharded import init_sharded, state_shardings
+from graftax.surgery._graft import graft
 from graftax.surgery._plan import Plan, migrate, plan_migration
-from graftax.surgery._report import Report
-from graftax.surgery._sharded import init_sharded, state_shardings
+from graftax.surgery.change.edits import (
+    Copy,
+    Drop,
+    Rename,
+    Reset,
+    Resize,
+    Restart,
+    Stack,
+    Take,
+    Unstack,
+)
 
 __all__ = [
     "Copy",
@@ -22,6 +33,7 @@ __all__ = [
     "Report",
     "Reset",
     "Resize",
+    "Restart",
     "Stack",
     "SurgeryError",
     "Take",
@@ -30,6 +42,7 @@ __all__ = [
     "describe",
     "diff",
     "from_flat",
+    "graft",
     "init_sharded",
     "migrate",
     "plan_migration",

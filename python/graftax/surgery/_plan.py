@@ -1,57 +1,50 @@
-"""Plan a migration from shapes alone, and carry it out."""
+"""Carry a state over to parameters that the caller has changed, or look at how that would go."""
 
-import copy
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
+import jax.numpy as jnp
+import numpy as np
 
 from graftax._core.align import leaf_paths, structure_of
-from graftax._core.errors import first_few
-from graftax._core.factory.recipe import same_recipe
+from graftax._core.errors import SurgeryError, first_few
 from graftax._core.types import GradientTransformation, OptState, Params
-from graftax.surgery._anatomy import Anatomy, dissect
-from graftax.surgery._build import Build
-from graftax.surgery._edits import Edit
-from graftax.surgery._errors import SurgeryError
-from graftax.surgery._lineage import Lineage
-from graftax.surgery._losses import Losses
-from graftax.surgery._matching import Matching
-from graftax.surgery._model import Model, shape
-from graftax.surgery._problems import Problems
-from graftax.surgery._raw import dissect_raw, has_types, numbered_like, plain_params
-from graftax.surgery._relocate import build_on, destination, loosened, off_the_mesh
-from graftax.surgery._sharded import automatic
-from graftax.surgery._shardings import AnyMesh, check_sizes, follow_params, need_mesh, split_axis
-from graftax.surgery._start import Start
-from graftax.surgery._summary import Summary
-from graftax.surgery._variants import mark_variants
+from graftax._layout.leaves import (
+    Kind,
+    Weights,
+    is_known,
+    kind_of,
+    labels,
+)
+from graftax._sharding.follow import follow_params, split_axis
+from graftax._sharding.placement import sharding_of
+from graftax.surgery._migration import Held, Migration, need_arrays, planned
+from graftax.surgery.change.edits import Edit
+from graftax.surgery.run.memory import destination
+from graftax.surgery.run.program import Load, evaluate, loads, verdicts
 
 
 def _paths_of(action: str, meaning: str) -> Any:
-    return property(lambda plan: plan._summary.paths(action), doc=f"The paths of {meaning}.")
+    def paths(plan: "Plan") -> tuple[str, ...]:
+        return tuple(entry.path for entry in plan._migration.compiled.summary.entries[action])
 
-
-def _old_start(old_tx: Any, old_params: Params, stand_in: Params) -> Start:
-    try:
-        return Start(old_tx, old_params, "old_tx", shapes_only=True)
-    except Exception:
-        if stand_in is None:
-            raise
-    # A mask may name parameters that have no state, which `old_params` need not list. A typed
-    # state only asks for the kinds of the old links, and any parameters show those.
-    return Start(old_tx, stand_in, "old_tx", shapes_only=True)
+    return property(paths, doc=f"The paths of {meaning}.")
 
 
 class Plan:
-    """What `migrate` would do with each array. Print it to see. Make it with `plan_migration`."""
+    """What `migrate` would do with each array. Print it to see. Make it with `plan_migration`.
+
+    It keeps no array of the old state alive, and it pickles if its optimizer does.
+    """
 
     kept = _paths_of("kept", "the arrays that stay as and where they are")
     moved = _paths_of("moved", "the arrays that stay as they are, at a new path")
     resized = _paths_of("resized", "the arrays that follow a change of their parameter's shape")
-    converted = _paths_of("converted", "the arrays that change their dtype, layout or class")
+    converted = _paths_of("converted", "the arrays that change their dtype, layout, scale or class")
     fresh = _paths_of("fresh", "the arrays that start as `init` starts them")
-    dropped = _paths_of("dropped", "the old state's arrays that are let go")
+    dropped = _paths_of("dropped", "the old arrays that are let go, with an index if only in part")
 
     def __init__(
         self,
@@ -59,58 +52,58 @@ class Plan:
         state: OptState,
         old_params: Params,
         new_params: Params,
-        edits: tuple[Edit, ...],
+        edits: Sequence[Any],
         old_tx: Any,
         strict: bool,
         shard_over: str | None = None,
     ) -> None:
-        self._tx, self._old_tx, self._new_params = tx, old_tx, new_params
-        self._structure = structure_of(state)
-        self._shard_over, mesh = shard_over, destination(new_params)
-        old_params = plain_params(old_params, new_params)
-        old_model, new_model = Model(old_params), Model(new_params)
-        problems = Problems()
-        check_sizes(new_model)
-        edits = tuple(loosened(edit, mesh) for edit in edits)
-        with automatic(mesh):
-            lineage = Lineage(old_model, new_model, edits, problems)
+        held = Held.of(state)
+        made, before, after = planned(tx, held, old_params, new_params, edits, old_tx, strict)
+        self._keep(held, made, before, after, shard_over)
 
-        self._start = Start(tx, new_params, shapes_only=mesh is not None)
-        new = dissect(self._start.state, new_model)
-        raw = not has_types(state) and has_types(self._start.state)
-        same = None if old_tx is None else same_recipe(old_tx, tx)
-        before = None
-        if same is False or (raw and same):
-            before = _old_start(old_tx, old_params, None if raw else new_params)
-        if raw and before:
-            numbered = numbered_like(state, before.state, "old_tx for old_params")
-            old = Anatomy(numbered, jax.tree.leaves(state), old_model)
-        else:
-            old = dissect_raw(state, old_model, new) if raw else dissect(state, old_model)
+    def _keep(
+        self, state: Held, made: Migration, before: Weights, after: Weights, shard_over: str | None
+    ) -> None:
+        self._migration, self._shard_over = made, shard_over
+        self._structure = structure_of(state.tree)
+        self._kinds = state.stored.kinds, state.stored.groups
+        program = made.compiled.program
+        read = set(loads(program.roots()))
 
-        mark_variants(old, new, before.variants if before else None, self._start.variants)
-        by_fields = raw and old_tx is None
-        self._matching = Matching(
-            old, new, lineage.origins, by_fields=by_fields, same_optimizer=same
-        )
-        dropped = Losses(self._matching, lineage, problems).dropped
-        if strict:
-            problems.raise_any()
-        self._summary = Summary(self._matching, dropped, problems, by_fields, same is None)
-        if mesh is not None:
-            self._shardings(mesh, jax.tree.leaves(state), new_model)
-        old.forget_values()
+        def needed(source: Any, weights: Weights) -> list[Any]:
+            each = enumerate(weights.leaves)
+            return [x if Load(source, i) in read else _shape_of(x) for i, x in each]
 
-    def _shardings(self, mesh: AnyMesh, leaves: list[Any], model: Model) -> list[NamedSharding]:
-        new = copy.copy(self._matching.new)
-        new.model = model
-        shard_over = self._shard_over or split_axis(self._matching.old, leaves, model, mesh)
-        return follow_params(new, mesh, shard_over)
+        self._before, self._after = needed("old", before), needed("new", after)
+        # Copies of the few small arrays that tell what to warn of.
+        small = loads(scalar for check in program.checks for scalar in check.scalars)
+        found = {x: state.leaves[x.number] for x in small if x.source == "state"}
+        known = len(found) == len(small) and all(map(is_known, found.values()))
+        self._small = {x: np.array(leaf) for x, leaf in found.items()} if known else None
+        if (mesh := destination(after.leaves)) is not None and made.layouts:
+            old, new = made.layouts
+            axis = shard_over or split_axis(old, state.leaves, before.leaves, after.leaves, mesh)
+            follow_params(new, after.leaves, mesh, axis)
 
-    @property
+    def __getstate__(self) -> dict[str, Any]:
+        def anywhere(leaves: list[Any]) -> list[Any]:
+            return [np.asarray(x) if is_known(x) else kind_of(x).abstract() for x in leaves]
+
+        own = {"_before": anywhere(self._before), "_after": anywhere(self._after)}
+        return vars(self) | own | {"_migration": self._migration._replace(layouts=None)}
+
+    @functools.cached_property
     def notes(self) -> tuple[str, ...]:
-        """What else there is to know, as sentences."""
-        return self._summary.notes
+        """What else there is to know, as sentences, with the warnings that `apply` will give."""
+        compiled = self._migration.compiled
+        if self._small is None:
+            return (
+                *compiled.notes,
+                "The counts are not known, so only apply can warn of long steps.",
+            )
+        checks = compiled.program.checks
+        scalars = evaluate([x for check in checks for x in check.scalars], self._small.__getitem__)
+        return (*compiled.notes, *verdicts(checks, scalars))
 
     def apply(self, state: OptState, new_params: Params = None) -> OptState:
         """Return the new state. `state` is not changed, and shares the arrays that are kept.
@@ -120,40 +113,44 @@ class Plan:
             new_params: The new parameters, if the plan had only their shapes and the optimizer
                 starts a slot from their values.
         """
-        leaves = jax.tree.leaves(state)
-        old = self._matching.old
+        held, (kinds, groups) = Held.of(state), self._kinds
         if structure_of(state) != self._structure:
-            changed = sorted(set(leaf_paths(state)) ^ set(old.paths))
+            before = leaf_paths(self._structure.unflatten(groups))
+            changed = sorted(set(leaf_paths(state)) ^ set(before))
             at = f" at {first_few(list(map(repr, changed)))}" if changed else ""
             raise SurgeryError(f"The state differs from the one planned for{at}. Plan again.")
-        for number, leaf in enumerate(leaves):
-            if shape(leaf) != old.shapes[number]:
-                raise SurgeryError(
-                    f"The state has shape {shape(leaf)} at {old.paths[number]!r}, but the plan is "
-                    f"for {old.shapes[number]}. Plan again."
-                )
-            if isinstance(leaf, jax.ShapeDtypeStruct):
-                raise SurgeryError(
-                    f"The state has only a shape at {old.paths[number]!r}. Apply the plan to "
-                    "arrays, or use gx.plan_migration to look at it."
-                )
-        if new_params is None:
-            new_params = self._new_params
-        elif Model(new_params).shapes != self._matching.new.model.shapes:
-            raise SurgeryError("new_params has other shapes than the plan is for. Plan again.")
-        if (mesh := destination(new_params)) is not None:
-            shardings = self._shardings(mesh, leaves, Model(new_params))
-            txs = self._tx, self._old_tx
-            return build_on(mesh, shardings, self._matching, leaves, txs, new_params)
-        need_mesh(self._shard_over)
-        leaves = off_the_mesh(leaves, new_params)
-        return Build(self._matching, leaves, self._tx, self._old_tx).run(self._start, new_params)
+        sides = self._kinds, (held.stored.kinds, held.stored.groups)
+        had, has = labels(*(([kind.shape for kind in own], places) for own, places in sides))
+        for number in np.flatnonzero(had != has).tolist():
+            raise SurgeryError(
+                f"The state has shape {held.stored.shape(number)} at {held.stored.path(number)!r}, "
+                f"but the plan is for {kinds[groups[number]].shape}. Plan again."
+            )
+        need_arrays(held)
+        after = self._after
+        if new_params is not None:
+            after = Weights.of(new_params, "new_params").leaves
+            if list(map(jnp.shape, after)) != list(map(jnp.shape, self._after)):
+                raise SurgeryError("new_params has other shapes than the plan is for. Plan again.")
+        same = not np.not_equal(*labels(*sides)).any()
+        return self._migration.run(held, self._before, after, self._shard_over, as_planned=same)
 
     def __repr__(self) -> str:
-        return repr(self._summary.report())
+        return repr(self._migration.compiled.summary.report(self.notes))
 
     def _repr_html_(self) -> str:
-        return self._summary.report()._repr_html_()
+        return self._migration.compiled.summary.report(self.notes)._repr_html_()
+
+
+def _shape_of(leaf: Any) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
+        return leaf
+    return _abstract(kind_of(leaf), sharding_of(leaf))
+
+
+@functools.lru_cache(maxsize=1024)
+def _abstract(kind: Kind, sharding: Any) -> Any:
+    return kind.abstract().update(sharding=sharding)
 
 
 def plan_migration(
@@ -161,7 +158,7 @@ def plan_migration(
     state: OptState,
     old_params: Params,
     new_params: Params,
-    *edits: Edit,
+    *edits: Edit | Callable[[Params], Params],
     old_tx: GradientTransformation | None = None,
     strict: bool = True,
     shard_over: str | None = None,
@@ -182,7 +179,7 @@ def migrate(
     state: OptState,
     old_params: Params,
     new_params: Params,
-    *edits: Edit,
+    *edits: Edit | Callable[[Params], Params],
     old_tx: GradientTransformation | None = None,
     strict: bool = True,
     shard_over: str | None = None,
@@ -197,7 +194,8 @@ def migrate(
         state: The old state: graftax's, optax's, or a checkpoint restored without a target.
         old_params: The parameters that `state` belongs to, or their shapes.
         new_params: The parameters that go on.
-        *edits: How the parameters changed, in order. See `gx.surgery`. New ones need no edit.
+        *edits: How the parameters changed, in order: edits of `gx.surgery`, or functions as for
+            `graft`. New parameters need neither.
         old_tx: The optimizer that made `state`. It gives a raw checkpoint its types. If it is not
             `tx`, injected hyperparameters come from `tx`. Without it, they stay as they are
             unless the state's structure shows that the optimizer changed.
@@ -214,4 +212,7 @@ def migrate(
         >>> gx.migrate(tx, state, old, new, gx.surgery.Resize("w"))[0].trace
         {'w': Array([1., 1., 0.], dtype=float32)}
     """
-    return Plan(tx, state, old_params, new_params, edits, old_tx, strict, shard_over).apply(state)
+    held = Held.of(state)
+    made, before, after = planned(tx, held, old_params, new_params, edits, old_tx, strict)
+    need_arrays(held)
+    return made.run(held, before.leaves, after.leaves, shard_over)

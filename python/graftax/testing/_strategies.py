@@ -10,9 +10,10 @@ import numpy as np
 from graftax import surgery
 from graftax._core.extras import require
 from graftax._core.state.components import Keys
+from graftax._core.state.raw import nested
 from graftax._core.types import GradientTransformation, Params
-from graftax.surgery._edits import Edit
-from graftax.surgery._model import Model, nested
+from graftax._native import leaves_with_keys
+from graftax.surgery.change.edits import Edit
 from graftax.testing._optimizers import draw_optimizer
 
 if TYPE_CHECKING:
@@ -92,12 +93,12 @@ def edits(params: Params, *, max_edits: int = 3) -> "SearchStrategy[Change]":
         params: A tree with at least one array, below its root.
         max_edits: The most changes in a row.
     """
-    model = Model(params)
-    if not model.leaves or () in model.keys:
+    keys, leaves = leaves_with_keys(params)
+    if not leaves or () in keys:
         raise ValueError("edits: params must be a container with at least one array.")
 
     def build(draw: Callable[..., Any], st: Any) -> Change:
-        editor = _Editor(dict(zip(model.keys, model.leaves, strict=True)), draw, st)
+        editor = _Editor(dict(zip(keys, leaves, strict=True)), draw, st)
         for _ in range(draw(st.integers(1, max_edits))):
             editor.change()
         return Change(nested(list(editor.arrays), list(editor.arrays.values())), tuple(editor.made))

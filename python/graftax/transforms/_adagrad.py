@@ -14,7 +14,7 @@ from graftax._core.state.slots import Slot, declare
 from graftax._core.types import GradientTransformation, Params, Updates
 
 
-@declare(["initial_accumulator_value"], sum_of_squares=Slot(signed=False))
+@declare(["initial_accumulator_value"], sum_of_squares=Slot(degree=2, signed=False))
 class ScaleByRssState(NamedTuple):
     """The sum of all squared gradients so far."""
 
@@ -60,7 +60,7 @@ def scale_by_rss(
     return from_kernel(_rss, ScaleByRssState, start, lambda _: {"eps": eps})
 
 
-@declare(e_g=Slot(signed=False, mean_of="squared gradient"), e_x=Slot(signed=False))
+@declare(e_g=Slot(signed=False, mean_of="squared gradient"), e_x=Slot(degree=0, signed=False))
 class ScaleByAdaDeltaState(NamedTuple):
     """Moving averages of the squared gradient, and of the squared step."""
 

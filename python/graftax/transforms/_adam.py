@@ -12,7 +12,7 @@ from graftax._core.kernel.leafwise import Kernel, leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, root
 from graftax._core.state.age import aged
 from graftax._core.state.fill import average
-from graftax._core.state.slots import Count, Slot, declare
+from graftax._core.state.slots import FIRST_MOMENT, Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, Updates
 
 
@@ -20,7 +20,7 @@ from graftax._core.types import Counter, GradientTransformation, Updates
 @declare(
     ["initial_accumulator_value"],
     count=Count(),
-    mu=Slot(),
+    mu=FIRST_MOMENT,
     nu=Slot(signed=False, mean_of="squared gradient", debiased_by="b2"),
 )
 class ScaleByAdamState(NamedTuple):

@@ -9,10 +9,11 @@ from jax.typing import ArrayLike
 
 from graftax._core.factory.arguments import Decay, Dtype, Epsilon, Fraction, NonNegative, Rule
 from graftax._core.factory.recipe import recipe
-from graftax._core.factory.variants import as_variant
+from graftax._core.factory.variants import variant
 from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, root, sqrt
 from graftax._core.state.age import by_age
+from graftax._core.state.slots import Slot
 from graftax._core.types import GradientTransformation
 from graftax.transforms._adam import AgedScaleByAdamState, ScaleByAdamState, from_moments
 
@@ -28,6 +29,7 @@ def _adamax(
     return divide(b1.since(born).debias(mu), nu), mu, nu
 
 
+@variant("adamax", mu=Slot(degree=1, debiased_by="b1"), nu=Slot(degree=1, signed=False))
 @recipe
 def scale_by_adamax(
     b1: Decay = 0.9,
@@ -51,8 +53,7 @@ def scale_by_adamax(
         Array([-1.,  1.], dtype=float32)
     """
     cls = AgedScaleByAdamState if track_age else ScaleByAdamState
-    tx = from_moments(_adamax, cls, b1, b2, mu_dtype, nu_dtype, eps=eps)
-    return as_variant("adamax", tx)
+    return from_moments(_adamax, cls, b1, b2, mu_dtype, nu_dtype, eps=eps)
 
 
 @leafwise("update, mu, nu")

@@ -18,7 +18,11 @@ from graftax._core.types import Counter, GradientTransformation, OptState, Param
 
 
 @declare(
-    m=Slot(), v=Slot(), n=Slot(signed=False, debiased_by="b3"), g=Slot(), t=Count(restarts=True)
+    m=Slot(degree=1, debiased_by="b1"),
+    v=Slot(degree=1, debiased_by="b2"),
+    n=Slot(degree=2, signed=False, debiased_by="b3"),
+    g=Slot(degree=1),
+    t=Count(restarts=True),
 )
 class ScaleByAdanState(NamedTuple):
     """Adan's three moving averages, the last gradient `g`, and the step count `t`."""

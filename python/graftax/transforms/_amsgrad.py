@@ -13,15 +13,15 @@ from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, ema_of, root
 from graftax._core.state.age import aged
 from graftax._core.state.fill import average, full
-from graftax._core.state.slots import Count, Slot, declare
+from graftax._core.state.slots import FIRST_MOMENT, Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, Updates
 
 
 @declare(
     count=Count(),
-    mu=Slot(),
+    mu=FIRST_MOMENT,
     nu=Slot(signed=False, mean_of="squared gradient", debiased_by="b2"),
-    nu_max=Slot(signed=False),
+    nu_max=Slot(degree=2, signed=False),
 )
 class ScaleByAmsgradState(NamedTuple):
     """Adam's averages, and the largest second moment so far."""

@@ -10,12 +10,12 @@ from graftax._core.factory.recipe import recipe
 from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import Ema, abs_sq, divide, root
 from graftax._core.state.age import aged
-from graftax._core.state.slots import Count, Slot, declare
+from graftax._core.state.slots import FIRST_MOMENT, Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, Updates
 from graftax.transforms._adam import from_moments
 
 
-@declare(count=Count(), mu=Slot(), nu=Slot(signed=False, debiased_by="b2"))
+@declare(count=Count(), mu=FIRST_MOMENT, nu=Slot(degree=2, signed=False, debiased_by="b2"))
 class ScaleByBeliefState(NamedTuple):
     """Moving averages of the gradient, and of its squared distance from that average."""
 

@@ -16,7 +16,7 @@ from graftax._core.state.slots import Count, declare
 from graftax._core.types import Counter, GradientTransformation, MaskOrFn, Params, Schedule, Updates
 
 
-@declare(count=Count())
+@declare(count=Count(schedule=True))
 class WeightDecaySchedule(NamedTuple):
     """The step at which the next update reads its schedule of weight decay."""
 

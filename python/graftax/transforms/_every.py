@@ -19,7 +19,7 @@ _Period: TypeAlias = Annotated[
 ]
 
 
-@declare(count=Global(), grad_acc=Slot(window="count"))
+@declare(count=Global(), grad_acc=Slot(degree=1, window="count"))
 class ApplyEvery(NamedTuple):
     """How many updates the current window has had, and their sum."""
 

@@ -14,7 +14,7 @@ from graftax._core.state.slots import Count, Slot, declare
 from graftax._core.types import Counter, GradientTransformation, Params
 
 
-@declare(trace=Slot())
+@declare(trace=Slot(mean_of="gradient", summed_by="decay"))
 class TraceState(NamedTuple):
     """The decaying sum of past updates."""
 
@@ -55,7 +55,7 @@ def trace(
     )
 
 
-@declare(count=Count(), ema=Slot())
+@declare(count=Count(), ema=Slot(mean_of="gradient", debiased_by="decay"))
 class EmaState(NamedTuple):
     """The moving average of past updates, before its bias correction."""
 

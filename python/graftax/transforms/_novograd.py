@@ -15,7 +15,11 @@ from graftax._core.state.slots import Count, Slot, declare, per_leaf
 from graftax._core.types import Counter, GradientTransformation, Updates
 
 
-@declare(count=Count(restarts=True), mu=Slot(), nu=Slot(axes=per_leaf, signed=False, summary="sum"))
+@declare(
+    count=Count(restarts=True),
+    mu=Slot(degree=0),
+    nu=Slot(degree=2, axes=per_leaf, signed=False, summary="sum"),
+)
 class ScaleByNovogradState(NamedTuple):
     """The momentum, and for each leaf a moving average of the gradient's squared norm."""
 

@@ -37,7 +37,7 @@ class ScaleByRmsWithCountState(NamedTuple):
     nu: Updates
 
 
-@declare(["initial_scale"], mu=Slot(exact=True), nu=_exact(_SQUARES))
+@declare(["initial_scale"], mu=Slot(degree=1, exact=True), nu=_exact(_SQUARES))
 class ScaleByRStdDevState(NamedTuple):
     """Moving averages of the gradient and of its square."""
 
@@ -45,7 +45,12 @@ class ScaleByRStdDevState(NamedTuple):
     nu: Updates
 
 
-@declare(["initial_scale"], count=Count(), mu=Slot(exact=True), nu=_exact(_BIASED_SQUARES))
+@declare(
+    ["initial_scale"],
+    count=Count(),
+    mu=Slot(degree=1, debiased_by="decay", exact=True),
+    nu=_exact(_BIASED_SQUARES),
+)
 class ScaleByRStdDevWithCountState(NamedTuple):
     """`ScaleByRStdDevState`, with the count for a bias correction."""
 

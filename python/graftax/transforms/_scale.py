@@ -14,7 +14,7 @@ from graftax._core.state.slots import Count, declare
 from graftax._core.types import Counter, GradientTransformation, Params, Schedule, Updates
 
 
-@declare(count=Count())
+@declare(count=Count(schedule=True))
 class ScaleByScheduleState(NamedTuple):
     """The step at which the next update reads its schedule."""
 

@@ -34,7 +34,7 @@ def scale_by_sign() -> GradientTransformation:
     return of_updates(_sign)
 
 
-@declare(count=Count(), mu=Slot())
+@declare(count=Count(), mu=Slot(mean_of="gradient"))
 class ScaleByLionState(NamedTuple):
     """The moving average of the gradient."""
 
@@ -93,7 +93,7 @@ def scale_by_lion(
     )
 
 
-@declare(["learning_rate"], step_sizes=Slot(signed=False), prev_updates=Slot())
+@declare(["learning_rate"], step_sizes=Slot(degree=0, signed=False), prev_updates=Slot(degree=0))
 class ScaleByRpropState(NamedTuple):
     """Each element's step size, and the signed step that it took last."""
 

@@ -17,7 +17,7 @@ from graftax._core.state.slots import Slot, declare
 from graftax._core.types import GradientTransformation, Params, Updates
 
 
-@declare(mu=Slot(axes=per_axis, signed=False, summary="max"), nu=Slot())
+@declare(mu=Slot(degree=2, axes=per_axis, signed=False, summary="max"), nu=Slot(degree=0))
 class ScaleBySM3State(NamedTuple):
     """Bounds on the summed squares, as a list with a vector per axis, and the momentum `nu`."""
 

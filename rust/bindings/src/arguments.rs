@@ -10,8 +10,13 @@ use pyo3::types::{PyInt, PyString, PyTuple};
 
 use crate::jax::{self, Object};
 
+/// A key in the message cannot break its line or steer a terminal.
 pub fn value_error(error: Error) -> PyErr {
-    PyValueError::new_err(error.to_string())
+    let shown = |c: char| match c.is_control() {
+        true => c.escape_default().to_string(),
+        false => c.to_string(),
+    };
+    PyValueError::new_err(error.to_string().chars().map(shown).collect::<String>())
 }
 
 /// How a key reads in a path.
@@ -76,6 +81,15 @@ impl<'py> Selector<'py> {
                 Ok(Vec::from_iter(found.map_err(value_error)?))
             }
             Self::Regex(regex) => arena.select_by(|text| Ok(!fullmatch(regex, text)?.is_none())),
+        }
+    }
+
+    /// Rows of segments. A path can match only if it has every segment of some row.
+    pub fn literals(&self) -> Vec<Vec<&str>> {
+        match self {
+            Self::Glob(pattern) => pattern.literals().map(Iterator::collect).collect(),
+            Self::Exact(path) => vec![path.segments().collect()],
+            Self::Regex(_) => vec![Vec::new()],
         }
     }
 

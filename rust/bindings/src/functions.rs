@@ -33,7 +33,7 @@ pub fn owners<'py>(
         let rest = descent.iter().skip(depth).map(|&node| arena.key(node));
         Ok((owner, PyTuple::new(tree.py(), rest)?))
     };
-    (arena.leaves(ROOT).zip(prefixes.owners(&arena)))
+    (arena.leaves(ROOT).zip(prefixes.owners(&arena, ROOT)))
         .map(|(id, owner)| owner.map(|owner| with_rest(id, owner)).transpose())
         .collect()
 }

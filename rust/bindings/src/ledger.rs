@@ -1,23 +1,24 @@
 //! The class `Ledger`. Its methods are described in `_native.pyi`.
 
-use graftax_core::{EntryId, Hit, Path, ROOT, Template};
+use graftax_core::{Capture, EntryId, Hit, Path, Template};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyByteArray, PyTuple};
 
 use crate::arguments::{Selector, address, value_error};
 use crate::jax::Object;
-use crate::walk::walk;
+use crate::outline::{Outline, numbers};
 
 #[pyclass(module = "graftax._native")]
 pub struct Ledger(graftax_core::Ledger);
 
-type Captured<'py> = (EntryId, Vec<String>, Bound<'py, PyTuple>);
+type Text = (String, Option<(usize, usize)>);
+type Captured<'py> = (EntryId, Vec<Text>, Bound<'py, PyTuple>);
 
 #[pymethods]
 impl Ledger {
     #[new]
-    fn new(old_params: &Object<'_>) -> PyResult<Self> {
-        Ok(Self(graftax_core::Ledger::new(leaf_paths(old_params)?)))
+    fn new(old_params: &Outline) -> Self {
+        Self(graftax_core::Ledger::new(old_params.leaf_paths()))
     }
 
     fn live(&self) -> Vec<EntryId> {
@@ -32,18 +33,19 @@ impl Ledger {
         PyTuple::new(py, self.0.path(entry).map_err(value_error)?.keys())
     }
 
-    fn select(&self, pattern: &Object<'_>) -> PyResult<Vec<EntryId>> {
+    fn select(&mut self, pattern: &Object<'_>) -> PyResult<Vec<EntryId>> {
         Ok(ids(&self.hits(pattern)?).collect())
     }
 
-    fn captures<'py>(&self, pattern: &Object<'py>) -> PyResult<Vec<Captured<'py>>> {
+    fn captures<'py>(&mut self, pattern: &Object<'py>) -> PyResult<Vec<Captured<'py>>> {
+        let hits = self.hits(pattern)?;
         let describe = |(id, hit): (EntryId, Hit)| {
             let path = self.0.path(id).map_err(value_error)?;
             let below: Vec<_> = path.below(hit.segments).collect();
-            let texts = hit.captures.into_iter().map(|capture| capture.text);
+            let texts = hit.captures.into_iter().map(|c| (c.text, c.choice));
             Ok((id, texts.collect(), PyTuple::new(pattern.py(), below)?))
         };
-        self.hits(pattern)?.into_iter().map(describe).collect()
+        hits.into_iter().map(describe).collect()
     }
 
     fn add(&mut self, path: &Object<'_>) -> PyResult<EntryId> {
@@ -67,16 +69,18 @@ impl Ledger {
     }
 
     #[pyo3(name = "match")]
-    fn assign(&self, new_params: &Object<'_>) -> PyResult<Vec<Option<EntryId>>> {
-        self.0.assign(&leaf_paths(new_params)?).map_err(value_error)
+    fn assign<'py>(&self, py: Python<'py>, new: &Outline) -> PyResult<Bound<'py, PyByteArray>> {
+        let leaves: Vec<_> = new.leaf_paths().collect();
+        Ok(numbers(py, self.0.assign(&leaves).map_err(value_error)?))
     }
 }
 
 impl Ledger {
-    fn hits(&self, pattern: &Object<'_>) -> PyResult<Vec<(EntryId, Hit)>> {
+    fn hits(&mut self, pattern: &Object<'_>) -> PyResult<Vec<(EntryId, Hit)>> {
         let selector = Selector::new(pattern)?;
         let mut hits = Vec::new();
-        for (id, path) in self.0.live() {
+        for id in self.0.candidates(&selector.literals()) {
+            let path = self.0.path(id).map_err(value_error)?;
             hits.extend(selector.hit(path)?.map(|hit| (id, hit)));
         }
         Ok(hits)
@@ -87,7 +91,17 @@ fn ids(hits: &[(EntryId, Hit)]) -> impl Iterator<Item = EntryId> {
     hits.iter().map(|&(id, _)| id)
 }
 
-fn leaf_paths(tree: &Object<'_>) -> PyResult<Vec<Path>> {
-    let arena = walk(tree, None, drop)?.arena;
-    Ok(arena.leaves(ROOT).map(|id| arena.path(id)).collect())
+#[pyfunction]
+pub fn blanks(template: &Object<'_>) -> PyResult<usize> {
+    let name = address(template)?;
+    Ok(Template::parse(&name).map_err(value_error)?.blanks())
+}
+
+#[pyfunction]
+pub fn filled<'py>(template: &Object<'py>, captures: Vec<Text>) -> PyResult<Bound<'py, PyTuple>> {
+    let capture = |(text, choice)| Capture { text, choice };
+    let captures: Vec<_> = captures.into_iter().map(capture).collect();
+    let name = address(template)?;
+    let path = Template::parse(&name).and_then(|name| name.fill(&captures));
+    PyTuple::new(template.py(), path.map_err(value_error)?.keys())
 }

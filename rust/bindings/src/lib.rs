@@ -8,7 +8,9 @@ mod classes;
 mod descent;
 mod functions;
 mod jax;
+mod kinds;
 mod ledger;
+mod outline;
 mod rebuild;
 mod skim;
 mod structure;
@@ -22,7 +24,11 @@ mod _native {
     #[pymodule_export]
     use crate::functions::{leaves_with_keys, nearest_paths, owners};
     #[pymodule_export]
-    use crate::ledger::Ledger;
+    use crate::kinds::kinds;
+    #[pymodule_export]
+    use crate::ledger::{Ledger, blanks, filled};
+    #[pymodule_export]
+    use crate::outline::Outline;
     #[pymodule_export]
     use crate::structure::Structure;
 }

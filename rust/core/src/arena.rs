@@ -45,6 +45,7 @@ pub struct Arena {
     /// All keys, end to end.
     keys: String,
     index: OnceLock<KeyIndex>,
+    leaves_before: OnceLock<Vec<usize>>,
 }
 
 impl Arena {
@@ -111,6 +112,17 @@ impl Arena {
 
     pub fn leaves(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
         self.subtree(id).filter(|&node| self.is_leaf(node))
+    }
+
+    /// For each node, and for the end, how many leaves come before it. No node may be added after.
+    pub fn leaves_before(&self) -> &[usize] {
+        self.leaves_before.get_or_init(|| {
+            let counts = self.nodes.iter().scan(0, |count, node| {
+                *count += usize::from(node.leaf);
+                Some(*count)
+            });
+            std::iter::once(0).chain(counts).collect()
+        })
     }
 
     pub fn children(&self, id: NodeId) -> impl Iterator<Item = NodeId> {

@@ -14,6 +14,9 @@ pub struct Ledger {
     alive: Vec<bool>,
     /// The live entries, by spelling.
     spelled: HashMap<String, Vec<EntryId>>,
+    /// By segment, the entries that have or had it. It is kept from the second search on.
+    postings: Option<HashMap<String, Vec<EntryId>>>,
+    searched: bool,
 }
 
 impl Ledger {
@@ -33,6 +36,29 @@ impl Ledger {
     pub fn live(&self) -> impl Iterator<Item = (EntryId, &Path)> {
         let entries = self.paths.iter().enumerate();
         entries.filter(|&(id, _)| self.alive[id])
+    }
+
+    /// The live entries, in order, among which are all that have every segment of some row.
+    ///
+    /// With this, an edit that names one parameter costs the same in a model of any size.
+    pub fn candidates(&mut self, rows: &[Vec<&str>]) -> Vec<EntryId> {
+        // One scan costs less than building the postings.
+        if !std::mem::replace(&mut self.searched, true) || rows.iter().any(Vec::is_empty) {
+            return self.live().map(|(id, _)| id).collect();
+        }
+        let postings = self.postings.get_or_insert_with(|| {
+            let mut postings = HashMap::new();
+            let paths = self.paths.iter().enumerate();
+            paths.for_each(|(id, path)| post(&mut postings, id, path));
+            postings
+        });
+        let posting = |segment: &&str| postings.get(*segment).map_or(&[][..], Vec::as_slice);
+        let rarest = |row: &Vec<&str>| row.iter().map(posting).min_by_key(|ids| ids.len());
+        let mut ids: Vec<_> = rows.iter().filter_map(rarest).flatten().copied().collect();
+        ids.retain(|&id| self.alive[id]);
+        ids.sort_unstable();
+        ids.dedup();
+        ids
     }
 
     pub fn add(&mut self, path: Path) -> Result<EntryId, Error> {
@@ -143,12 +169,24 @@ impl Ledger {
         self.alive[id] = true;
         let spelling = self.paths[id].text().to_owned();
         self.spelled.entry(spelling).or_default().push(id);
+        if let Some(postings) = &mut self.postings {
+            post(postings, id, &self.paths[id]);
+        }
     }
 
     fn unlist(&mut self, id: EntryId) {
         self.alive[id] = false;
         if let Some(ids) = self.spelled.get_mut(self.paths[id].text()) {
             ids.retain(|&other| other != id);
+        }
+    }
+}
+
+fn post(postings: &mut HashMap<String, Vec<EntryId>>, id: EntryId, path: &Path) {
+    for segment in path.segments() {
+        match postings.get_mut(segment) {
+            Some(ids) => ids.push(id),
+            None => drop(postings.insert(segment.to_owned(), vec![id])),
         }
     }
 }
@@ -209,6 +247,17 @@ mod tests {
         let copied = ledger.copy(&hits(&ledger, "a"), &Template::parse(&new).unwrap());
         assert_eq!(copied, Ok(vec![2]));
         assert_eq!(ledger.assign(&paths(&["b"])), Ok(vec![Some(2)]));
+    }
+
+    #[test]
+    fn candidates_follow_renames_and_removals() {
+        let mut ledger = Ledger::new(paths(&["a.w", "b.w", "c.w"]));
+        assert_eq!(ledger.candidates(&[vec!["a"]]), [0, 1, 2]);
+        assert_eq!(ledger.candidates(&[vec!["w", "a"]]), [0]);
+        rename(&mut ledger, "b", "d").unwrap();
+        ledger.remove(&[0]).unwrap();
+        assert_eq!(ledger.candidates(&[vec!["d"], vec!["a"]]), [1]);
+        assert_eq!(ledger.candidates(&[vec![]]), [1, 2]);
     }
 
     #[test]

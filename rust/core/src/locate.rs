@@ -24,30 +24,44 @@ impl Arena {
         Ok((id, keys))
     }
 
-    /// For each leaf of `tree`: the leaf of `self` at or above the same keys, counted in flatten
-    /// order, and how many keys lead to that one.
-    pub fn owners(&self, tree: &Arena) -> Vec<Option<(usize, usize)>> {
-        let leaves: Vec<_> = self.leaves(ROOT).collect();
-        let mut twins = vec![Some((ROOT, 0)); tree.node_count()];
-        for id in 1..tree.node_count() {
-            twins[id] = tree.parent(id).and_then(|parent| match twins[parent]? {
-                (twin, depth) if self.is_leaf(twin) => Some((twin, depth)),
-                (twin, depth) => {
-                    // Siblings that read alike are paired in order.
-                    let key = tree.key(id);
-                    let mut alike = self.children_at(twin, key);
-                    let (first, second) = (alike.next()?, alike.next());
-                    let nth = second.and_then(|_| {
-                        let nth = tree.children_at(parent, key).position(|n| n == id)?;
-                        self.children_at(twin, key).nth(nth)
-                    });
-                    Some((nth.unwrap_or(first), depth + 1))
-                }
-            });
+    /// For each leaf of `tree` below `top`: the leaf of `self` at or above the same keys, counted
+    /// in flatten order, and how many keys lead to that one.
+    pub fn owners(&self, tree: &Arena, top: NodeId) -> Vec<Option<(usize, usize)>> {
+        let before = self.leaves_before();
+        let mut twins = vec![None; tree.subtree(top).len()];
+        twins[0] = Some((ROOT, 0));
+        for parent in tree.subtree(top) {
+            let Some((twin, depth)) = twins[parent - top] else {
+                continue;
+            };
+            // Most trees have the same keys in the same order, and need no index.
+            let (mut expected, mut in_step) = (self.children(twin), true);
+            for id in tree.children(parent) {
+                let next = expected.next().filter(|&n| self.key(n) == tree.key(id));
+                in_step &= next.is_some();
+                twins[id - top] = match next {
+                    _ if self.is_leaf(twin) => Some((twin, depth)),
+                    Some(next) if in_step => Some((next, depth + 1)),
+                    _ => self.namesake(twin, tree, id).map(|n| (n, depth + 1)),
+                };
+            }
         }
-        let owner = |(twin, depth)| Some((leaves.binary_search(&twin).ok()?, depth));
-        let of_leaf = |id: NodeId| twins[id].and_then(owner);
-        tree.leaves(ROOT).map(of_leaf).collect()
+        let owner = |(twin, depth)| self.is_leaf(twin).then(|| (before[twin], depth));
+        let of_leaf = |id: NodeId| twins[id - top].and_then(owner);
+        tree.leaves(top).map(of_leaf).collect()
+    }
+
+    /// The child of `parent` that reads as `id` does in `tree`. Two that read alike pair in order.
+    fn namesake(&self, parent: NodeId, tree: &Arena, id: NodeId) -> Option<NodeId> {
+        let key = tree.key(id);
+        let mut alike = self.children_at(parent, key);
+        let (first, second) = (alike.next()?, alike.next());
+        let nth = second.and_then(|_| {
+            let mut siblings = tree.children_at(tree.parent(id)?, key);
+            self.children_at(parent, key)
+                .nth(siblings.position(|n| n == id)?)
+        });
+        Some(nth.unwrap_or(first))
     }
 
     /// Every node on the way to `address`, with how much of it is left, in bytes or keys.
@@ -136,7 +150,8 @@ mod tests {
 
     #[test]
     fn a_leaf_owns_what_lies_at_or_below_its_keys() {
-        let owners = arena(&["a", "b.c", "d.e"]).owners(&arena(&["a.0", "a.1", "b.c", "d", "z"]));
+        let tree = arena(&["a.0", "a.1", "b.c", "d", "z"]);
+        let owners = arena(&["a", "b.c", "d.e"]).owners(&tree, ROOT);
         assert_eq!(
             owners,
             [Some((0, 1)), Some((0, 1)), Some((1, 2)), None, None]

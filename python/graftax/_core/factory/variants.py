@@ -1,37 +1,33 @@
-"""States that borrow another transformation's class, as optax's layout has them do.
+"""Optimizers that keep their state in another's class, as optax's layout has them do.
 
 Adamax keeps a maximum in the field where Adam keeps a mean of squares. The state cannot tell the
-two apart, so their `init` does, to whoever is listening.
+two apart, so the factory says what its fields hold.
 """
 
-import contextlib
-import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
-from graftax._core.types import GradientTransformation, OptState, Params
+from graftax._core.state.slots import Slot
 
-_HEARD = contextvars.ContextVar[list[tuple[OptState, str]] | None]("variants", default=None)
-
-
-def as_variant(name: str, tx: GradientTransformation) -> GradientTransformation:
-    """`tx`, whose state's fields do not mean what their class declares."""
-
-    def init(params: Params) -> OptState:
-        state = tx.init(params)
-        if (heard := _HEARD.get()) is not None:
-            # By its counter, which outlasts a wrapper that rebuilds the state around it.
-            heard.append((state.count, name))
-        return state
-
-    return GradientTransformation(init, tx.update)
+_Factory = TypeVar("_Factory", bound=Callable[..., Any])
 
 
-@contextlib.contextmanager
-def listening() -> Iterator[list[tuple[OptState, str]]]:
-    """Collect the counter of each variant's state that is made meanwhile, with its name."""
-    heard: list[tuple[OptState, str]] = []
-    token = _HEARD.set(heard)
-    try:
-        yield heard
-    finally:
-        _HEARD.reset(token)
+class Variant(NamedTuple):
+    """An optimizer's name, and the slots that differ from what their class declares.
+
+    It is `seeded` if its first update fills the second moment.
+    """
+
+    name: str
+    slots: Mapping[str, Slot]
+    seeded: bool
+
+
+def variant(name: str, *, seeded: bool = False, **slots: Slot) -> Callable[[_Factory], _Factory]:
+    """Decorate such a factory, above `recipe`."""
+
+    def declare(factory: _Factory) -> _Factory:
+        vars(factory)["variant"] = Variant(name, slots, seeded)
+        return factory
+
+    return declare

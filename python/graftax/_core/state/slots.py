@@ -3,9 +3,11 @@
 Lookup, shape checks and surgery all read this one declaration.
 """
 
+import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from graftax._core.types import EmptyState
 
@@ -57,6 +59,10 @@ class Slot:
         mean_of: Names a per-element quantity that the slot holds, averaged over the parameter
             axes that it lacks. Slots with the same name can be computed from one another.
         debiased_by: Names the decay `b` if the slot holds `1 - b**count` times that quantity.
+        summed_by: Names the decay `b` if the slot holds `1 / (1 - b)` times that quantity.
+        degree: The slot grows with this power of the gradients: 1 for their mean, 2 for their
+            squares, 0 for what is in the units of a normalised update. Merging weights needs it,
+            and so does `same_function`. A slot with `mean_of` need not repeat it.
         summary: How any other slot condenses the parameter axes that it lacks. Without it, the
             slot cannot follow `Stack` or `Unstack` along such an axis. With "max" or "min", the
             slot may keep several arrays for one parameter, each a bound on the same quantity.
@@ -78,6 +84,8 @@ class Slot:
     copies_params: bool = False
     mean_of: str | None = None
     debiased_by: str | None = None
+    summed_by: str | None = None
+    degree: float | None = None
     summary: Literal["sum", "max", "min"] | None = None
     history: bool = False
     learned: bool = True
@@ -86,6 +94,11 @@ class Slot:
     derived: bool = False
     window: str | None = None
     births: bool = False
+
+    def __post_init__(self) -> None:
+        if self.degree is None:
+            degree = {"gradient": 1, "squared gradient": 2}.get(self.mean_of or "")
+            object.__setattr__(self, "degree", degree)
 
     def fits(self, shapes: SlotShapes) -> bool:
         """Whether an array has a shape that this slot can have for that parameter."""
@@ -100,6 +113,7 @@ class Slot:
 
 
 WEIGHTS = Slot(copies_params=True)
+FIRST_MOMENT = Slot(mean_of="gradient", debiased_by="b1")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,10 +123,14 @@ class Count:
     Attributes:
         start: Its value before the first update.
         restarts: The first update fills the slots, so the count starts again when they all do.
+        schedule: Only schedules read it, so `Restart` sets it.
+        inner: It counts the updates of the wrapped transformation, which skips some calls.
     """
 
     start: int = 0
     restarts: bool = False
+    schedule: bool = False
+    inner: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -126,9 +144,15 @@ class Global:
     learned: bool = True
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Inner:
-    """A field that holds the state of a wrapped transformation, or a container of such states."""
+    """A field that holds the state of a wrapped transformation, or a container of such states.
+
+    Attributes:
+        skips: The wrapped transformation does not see every call, so its counts run apart.
+    """
+
+    skips: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,6 +178,7 @@ class Declaration:
 
 
 _BY_CLASS: dict[type, Declaration] = {}
+_STAND_INS: dict[type, Declaration] = {}
 _BY_OPTAX_NAME: dict[tuple[str, frozenset[str]], Declaration] = {}
 
 
@@ -210,7 +235,7 @@ def declare(init_only: Iterable[str] = (), /, **fields: Field) -> Callable[[_Cla
 
 def declaration(cls: type) -> Declaration | None:
     """Look a class up. One of optax's gets the declaration of its namesake with the same fields."""
-    found = _BY_CLASS.get(cls)
+    found = _BY_CLASS.get(cls) or _STAND_INS.get(cls)
     if found is None and _package(cls) == "optax":
         return _BY_OPTAX_NAME.get((cls.__name__, frozenset(field_names(cls) or ())))
     return found
@@ -219,6 +244,14 @@ def declaration(cls: type) -> Declaration | None:
 def declarations() -> list[Declaration]:
     """Every declaration so far."""
     return list(_BY_CLASS.values())
+
+
+@functools.cache
+def stand_in(declared: Declaration) -> Any:
+    """A NamedTuple with that declaration, for a checkpoint that lost its classes."""
+    cls = collections.namedtuple(declared.name, declared.fields)  # type: ignore[misc]
+    _STAND_INS[cls] = declared
+    return cls
 
 
 def _package(cls: type) -> str:

@@ -53,7 +53,7 @@ impl Pattern {
     }
 
     /// For each expansion, the segments that have no wildcard.
-    pub(crate) fn literals(&self) -> impl Iterator<Item = impl Iterator<Item = &str>> {
+    pub fn literals(&self) -> impl Iterator<Item = impl Iterator<Item = &str>> {
         let rows = self.expansions.iter();
         rows.map(|row| row.segments.iter().filter_map(Segment::literal))
     }

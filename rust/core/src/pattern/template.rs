@@ -22,14 +22,27 @@ impl<'a> Template<'a> {
         }))
     }
 
+    /// How many captures it takes.
+    pub fn blanks(&self) -> usize {
+        match &self.0 {
+            Form::Exact(_) => 0,
+            Form::Spelled(_, all) => all.iter().filter(|p| !matches!(p, Piece::Text(_))).count(),
+        }
+    }
+
+    /// The name, with its blanks filled from the first captures.
+    pub fn fill(&self, captures: &[Capture]) -> Result<Path, Error> {
+        match &self.0 {
+            Form::Exact(keys) => Ok(Path::clone(keys)),
+            Form::Spelled(text, pieces) => {
+                fill(pieces, captures).map_err(|problem| Error::pattern(text, problem))
+            }
+        }
+    }
+
     /// Where `path` goes: its matched start gets the new name, and the rest follows.
     pub fn apply(&self, path: &Path, hit: &Hit) -> Result<Path, Error> {
-        let mut target = match &self.0 {
-            Form::Exact(keys) => Path::clone(keys),
-            Form::Spelled(text, pieces) => {
-                fill(pieces, &hit.captures).map_err(|problem| Error::pattern(text, problem))?
-            }
-        };
+        let mut target = self.fill(&hit.captures)?;
         target.extend(path.below(hit.segments));
         Ok(target)
     }

@@ -1,0 +1,165 @@
+"""The layouts of states as callers have them: about to be made, typed, or restored raw."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from graftax._core.align import structure_of
+from graftax._core.errors import SurgeryError, first_few
+from graftax._core.factory.recipe import Recipe
+from graftax._core.factory.variants import Variant
+from graftax._core.state.components import Keys
+from graftax._core.state.raw import all_in_variables, is_flat, is_raw, nested, saved_keys, typed
+from graftax._core.types import OptState, Params, PyTree
+from graftax._layout.layout import Layout, Unit
+from graftax._layout.leaves import Leaves, Weights
+from graftax._layout.start import Start
+from graftax._layout.survey import survey
+from graftax._native import leaves_with_keys
+from graftax.combinators._hyperparams import arguments_of, makers
+
+
+def first_layout(start: Start, model: Leaves) -> Layout:
+    """The layout of the state that `init` would give."""
+    layout = survey(start.state, Leaves.of(start.state, "tx's state")[0], model)
+    return made_by(layout, start.tx, start.state)
+
+
+def plain_layout(state: OptState, stored: Leaves, leaves: Sequence[Any]) -> Layout:
+    """The layout of any state, as far as it can be told without the parameters."""
+    keys = saved_keys(state, variables=None) if is_raw(stored.outline) else None
+    if keys is None or len({*keys}) < len(keys) or _overlap(keys):
+        return survey(state, stored, None)
+    return survey(typed(keys, leaves), stored, None, numbered=True)
+
+
+def _overlap(keys: Sequence[Keys]) -> bool:
+    ordered = sorted(keys)
+    return any(b[: len(a)] == a for a, b in itertools.pairwise(ordered))
+
+
+def raw_layout(
+    state: OptState,
+    stored: Leaves,
+    model: Leaves,
+    old: Start | None = None,
+    likely: Sequence[Unit] = (),
+) -> Layout:
+    """The layout of a checkpoint that was restored without a target.
+
+    Args:
+        state: The checkpoint.
+        stored: Its leaves.
+        model: The parameters.
+        old: The first state of the optimizer that made it. Without it, fields are known by name.
+        likely: Units whose classes are taken where several have the same fields.
+    """
+    if old is not None:
+        numbered = numbered_like(state, old.state, "old_tx for old_params")
+        return made_by(survey(numbered, stored, model, numbered=True), old.tx, old.state)
+    own = [model.keys(param) for param in range(len(model))]
+    keys = saved_keys(state, variables=None if any("value" in k[-1:] for k in own) else True)
+    flat = is_flat([stored.keys(number) for number in range(len(stored))])
+    try:
+        numbered = typed(keys, jax.tree.leaves(state), {unit.name for unit in likely})
+        # In a flat dict, a slash within a parameter's key looks like any other.
+        split = [tuple("/".join(k).split("/")) if k else () for k in own]
+        mirror = nested(split, range(len(split))) if flat else None
+    except ValueError as error:
+        raise SurgeryError(f"{error} Or pass the optimizer that made it as old_tx.") from None
+    return survey(numbered, stored, model, numbered=True, mirror=mirror)
+
+
+def comparable_keys(tree: PyTree, like: PyTree) -> list[Keys]:
+    """The keys of each leaf, without the `value` of saved NNX variables unless `like` has it."""
+    keys = leaves_with_keys(tree)[0]
+    if all_in_variables(keys):
+        theirs = set(map("/".join, leaves_with_keys(like)[0]))
+        if theirs.isdisjoint(map("/".join, keys)):
+            return [path[:-1] for path in keys]
+    return keys
+
+
+def numbered_like(state: PyTree, like: PyTree, name: str) -> PyTree:
+    """The structure of `like`, with the number of the leaf of `state` that has each path."""
+    have, want = comparable_keys(state, like), leaves_with_keys(like)[0]
+    numbers = partners(want, have)
+    missing = [repr("/".join(keys)) for keys, n in zip(want, numbers, strict=True) if n is None]
+    extra = [repr("/".join(have[n])) for n in sorted(set(range(len(have))) - set(numbers))]
+    if missing or extra:
+        lacks = [f"lacks {first_few(missing)}"] if missing else []
+        adds = [f"also has {first_few(extra)}"] if extra else []
+        raise SurgeryError(
+            f"The state is not that of {name}: it {', and '.join(lacks + adds)}. Pass the "
+            "optimizer and parameters that it was made for, and let gx.migrate do the rest."
+        )
+    return structure_of(like).unflatten(numbers)
+
+
+def partners(ours: Sequence[Keys], theirs: Sequence[Keys]) -> list[int | None]:
+    """For each of our paths, the one of theirs with the same keys, or else the same spelling."""
+    found: list[int | None] = [None] * len(ours)
+    for spell in tuple, "/".join:
+        free: dict[Any, list[int]] = {}
+        for number in sorted(set(range(len(theirs))) - set(found), reverse=True):
+            free.setdefault(spell(theirs[number]), []).append(number)
+        for i, keys in enumerate(ours):
+            if found[i] is None and (alike := free.get(spell(keys))):
+                found[i] = alike.pop()
+    return found
+
+
+def old_weights(params: Params, state: Leaves, new_params: Params) -> Weights:
+    """Parameters with the paths that they had before they were saved."""
+    weights = Weights.of(params, "old_params")
+    if not len(weights.model) or weights.model.keys(0)[-1:] != ("value",):
+        return weights
+    keys = [weights.model.keys(param) for param in range(len(weights.model))]
+    if is_raw(state.outline):
+        plain = comparable_keys(weights.tree, new_params)
+    else:
+        # A typed state's slots tell whether `value` is the parameters' own key.
+        own = any(state.keys(number)[-2:] == keys[0][-2:] for number in range(len(state)))
+        plain = keys if own else comparable_keys(weights.tree, new_params)
+    return weights if plain == keys else Weights.of(nested(plain, weights.leaves))
+
+
+def made_by(layout: Layout, tx: Any, state: OptState) -> Layout:
+    """`layout`, with what the calls that built `tx` tell about each unit."""
+    calls: dict[Keys, list[Recipe]] = {}
+    for keys, call in makers(tx, state):
+        calls.setdefault(keys, []).append(call)
+    units = []
+    for unit in layout.units:
+        own = calls.get(unit.keys, [])
+        # A state that no call made by itself, such as Shampoo's Adam, belongs to the one around it.
+        above = (calls.get(unit.keys[:n]) for n in range(len(unit.keys), -1, -1))
+        around = next(filter(None, above), None)
+        arguments = {k: v for call in around or () for k, v in arguments_of(call).items()}
+        variant = getattr(own[-1].factory, "variant", None) if own else None
+        units.append(_as_variant(dataclasses.replace(unit, arguments=arguments), variant))
+    return dataclasses.replace(layout, units=tuple(units))
+
+
+def like_new(old: Layout, new: Layout) -> Layout:
+    """`old`, whose optimizer is not known, with the variants that `new` has in its places."""
+    meant: dict[Any, dict[Keys, Variant | None]] = {}
+    for unit in new.units:
+        meant.setdefault(unit.family(by_fields=False)[:2], {})[unit.keys] = unit.variant
+
+    def guess(unit: Unit) -> Variant | None:
+        found = meant.get(unit.family(by_fields=False)[:2], {})
+        names = {variant and variant.name for variant in found.values()}
+        return next(iter(found.values())) if len(names) == 1 else found.get(unit.keys)
+
+    return dataclasses.replace(old, units=tuple(_as_variant(u, guess(u)) for u in old.units))
+
+
+def _as_variant(unit: Unit, variant: Variant | None) -> Unit:
+    if variant is None:
+        return unit
+    fields = {name: variant.slots.get(name, kind) for name, kind in unit.fields.items()}
+    return dataclasses.replace(unit, variant=variant, fields=fields)

@@ -1,0 +1,268 @@
+"""Walk a typed state down to its fields. Rust assigns the arrays within each to parameters."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from graftax._core.align import leaf_paths
+from graftax._core.errors import SurgeryError
+from graftax._core.factory.masks import MaskedState
+from graftax._core.state.components import Keys, Route, is_counter
+from graftax._core.state.slots import (
+    Count,
+    Declaration,
+    Field,
+    Global,
+    Inner,
+    ScheduleStates,
+    Shape,
+    Slot,
+    declaration,
+    field_names,
+)
+from graftax._core.types import PyTree
+from graftax._layout.layout import Cells, Column, Layout, Span, Unit
+from graftax._layout.leaves import Kind, Leaves, Numbers, as_numbers
+from graftax._native import Outline
+from graftax._storage.packing import PackedState, unpack
+from graftax._storage.quantized import Quantized, block_counts, is_quantized
+
+_CODES = frozenset(map(np.dtype, (np.int8, np.uint8)))
+_NOTHING = Outline.of(None)[0]
+_NO_MODEL = Leaves(_NOTHING, np.zeros(0, np.int64), ())
+
+
+class _Place(NamedTuple):
+    keys: Keys = ()
+    route: Route = ()
+    clock: Keys = ()
+    ends_chain: bool = False
+
+
+def survey(
+    state: PyTree,
+    stored: Leaves,
+    model: Leaves | None,
+    *,
+    numbered: bool = False,
+    mirror: PyTree = None,
+) -> Layout:
+    """The layout of a state.
+
+    Args:
+        state: The state, in its classes.
+        stored: Its leaves.
+        model: The parameters. Without them, fields are listed as they are stored.
+        numbered: `state` has the number of each leaf in its place.
+        mirror: The parameters' numbers under the keys that slots use, if those are not their own.
+    """
+    return _Survey(state, stored, model, numbered, mirror).layout
+
+
+class _Survey:
+    def __init__(
+        self, state: PyTree, stored: Leaves, model: Leaves | None, numbered: bool, mirror: PyTree
+    ) -> None:
+        self._stored, self._model = stored, _NO_MODEL if model is None else model
+        self._spans: dict[int, Span] = {}
+        self._scales: dict[int, int] = {}
+        self._units: list[Unit] = []
+        self._mirror, self._order = self._model.outline, np.arange(len(self._model))
+        if mirror is not None:
+            self._mirror, self._order = _numbered(mirror)
+        self._tree, self._numbers = stored.outline, np.arange(len(stored))
+        if numbered:
+            self._tree, self._numbers = _numbered(state)
+        named, places = self._tree, np.argsort(self._numbers) if numbered else self._numbers
+
+        packed = declaration(PackedState) in map(declaration, self._tree.classes())
+        if model is not None and (packed or _CODES.intersection(k.dtype for k in stored.kinds)):
+            state = jax.tree.unflatten(jax.tree.structure(state), self._numbers.tolist())
+            self._tree, self._numbers = _numbered(self._opened(state, ()))
+        self._visit([(0, 0)], "", _Place(), root=True)
+        units = tuple(self._units)
+        self.layout = Layout(stored, self._model, units, self._spans, self._scales, named, places)
+
+    def _kind(self, number: int) -> Kind:
+        if span := self._spans.get(number):
+            return self._kind(span.vector)._replace(shape=span.shape)
+        return self._stored.kind(number)
+
+    def _add(self, span: Span) -> int:
+        number = len(self._stored) + len(self._spans)
+        self._spans[number] = span
+        return number
+
+    def _opened(self, tree: PyTree, above: Keys) -> PyTree:
+        """A numbered tree in which codes stand for their values, and no row is in a stack."""
+
+        def is_pair(node: Any) -> bool:
+            if is_quantized(node):
+                return len(jax.tree.leaves(node)) == 2
+            if type(node) is not dict or node.keys() != {*Quantized._fields}:
+                return False
+            if not all(type(child) is int for child in node.values()):
+                return False
+            codes, scales = (self._kind(node[name]) for name in Quantized._fields)
+            return codes.dtype in _CODES and scales.shape == block_counts(codes.shape)
+
+        def is_stored(node: Any) -> bool:
+            return is_pair(node) or declaration(type(node)) is declaration(PackedState)
+
+        def opened(path: Sequence[Any], node: Any) -> Any:
+            if is_pair(node):
+                codes, scales = jax.tree.leaves(Quantized(**node) if type(node) is dict else node)
+                self._scales[codes] = scales
+                return codes
+            if not is_stored(node):
+                return node
+            keys = (*above, *(jax.tree_util.keystr((k,), simple=True) for k in path), "inner_state")
+            return MaskedState(self._opened(self._unpacked(node, keys), keys))
+
+        return jax.tree.map_with_path(opened, tree, is_leaf=is_stored)
+
+    def _unpacked(self, node: Any, keys: Keys) -> PyTree:
+        if type(node) is not PackedState:
+            if node.stacks:
+                raise SurgeryError(
+                    "The checkpoint has the stacks of gx.packed, and does not tell whose rows they "
+                    "hold. Pass the optimizer that made it as old_tx."
+                )
+            return node.inner_state
+
+        def rows_of(stack: Any) -> list[int]:
+            stack = self._opened(stack, ())
+            length, *own = self._kind(stack).shape
+            return [self._add(Span(stack, row, tuple(own), "", True)) for row in range(length)]
+
+        inner = unpack(node, rows_of)
+        for path, number in zip(leaf_paths(inner), jax.tree.leaves(inner), strict=True):
+            if span := self._spans.get(number):
+                self._spans[number] = span._replace(path="/".join((*keys, path)))
+        return inner
+
+    def _visit(
+        self, below: Sequence[tuple[str | int, int]], name: str, at: _Place, *, root: bool = False
+    ) -> None:
+        """Sort the children of a node that declares nothing."""
+        found: dict[str, tuple[Field, int]] = {}
+        position = len(self._units)
+        for step, node in below:
+            last = type(step) is int and 0 < step == len(below) - 1
+            place = at if root else _Place((*at.keys, str(step)), (*at.route, step), at.clock, last)
+            cls = self._tree.container(node)
+            if declared := cls and declaration(cls):
+                self._dissect(node, declared, place)
+            elif (kind := self._infer(str(step), node)) is None:
+                own = cls.__name__ if cls and field_names(cls) else ""
+                self._visit(self._tree.children(node), own, place)
+            elif name or not str(step).isdecimal():
+                found[str(step)] = kind, node
+            else:
+                # A link's position in a chain may change, so it names nothing.
+                self._units.append(self._unit("", place, {"": (kind, node)}))
+        if found:
+            self._units.insert(position, self._unit(name, at, found))
+
+    def _dissect(self, node: int, declared: Declaration, at: _Place) -> None:
+        nodes = dict(self._tree.children(node))
+        found = {
+            name: (kind, nodes[name]) for name, kind in declared.fields.items() if name in nodes
+        }
+        self._units.append(self._unit(declared.name, at, found, declared.init_only))
+        for name, (kind, child) in found.items():
+            if isinstance(kind, Inner | ScheduleStates):
+                keys = (*at.keys, name)
+                clock = keys if isinstance(kind, Inner) and kind.skips else at.clock
+                self._visit([(0, child)], "", _Place(keys, at.route, clock), root=True)
+
+    def _infer(self, name: str, node: int) -> Field | None:
+        """What an undeclared node is, or None if it is only a container."""
+        only_param = self._mirror.container(0) is None
+        if self._tree.container(node) is None:
+            kind = self._kind(self._below(node).item())
+            if is_counter(name, [kind]):
+                return Count()
+            mirrors = only_param and (kind.shape or kind.shape == self._model.shape(0))
+            return Slot() if mirrors or self._holds_all(kind.shape) else Global()
+        owners, _, parts = self._tree.owners(node, self._mirror)
+        if only_param or not owners or as_numbers(owners).min() < 0:
+            return None
+        if not any(parts):
+            return Slot()
+        # In a tuple of parameters, position 0 could as well be the first link of a chain. And a
+        # link of a named chain may be called like a parameter.
+        by_position = str(self._tree.children(node)[0][0]).isdecimal()
+        return None if by_position or self._holds_states(node) else Slot()
+
+    def _holds_states(self, node: int) -> bool:
+        declared = (cls := self._tree.container(node)) and declaration(cls)
+        below = (self._holds_states(child) for _, child in self._tree.children(node))
+        return bool(declared and declared.fields) or any(below)
+
+    @functools.cached_property
+    def _elements(self) -> int:
+        counts = np.bincount(self._model.groups).tolist()
+        return sum(n * math.prod(k.shape) for n, k in zip(counts, self._model.kinds, strict=True))
+
+    def _holds_all(self, own: Shape) -> bool:
+        return len(own) == 1 and own[0] == self._elements > 0
+
+    def _below(self, node: int) -> Numbers:
+        return self._numbers[slice(*self._tree.leaves(node))]
+
+    def _unit(
+        self,
+        name: str,
+        at: _Place,
+        found: dict[str, tuple[Field, int]],
+        init_only: frozenset[str] = frozenset(),
+    ) -> Unit:
+        slots: dict[str, Column] = {}
+        others: dict[str, Cells] = {}
+        for field, (kind, node) in found.items():
+            if isinstance(kind, Inner | ScheduleStates):
+                continue
+            is_slot = isinstance(kind, Slot)
+            *buffers, keys = self._tree.owners(node, self._mirror if is_slot else _NOTHING)
+            numbers, (owners, parts) = self._below(node), map(as_numbers, buffers)
+            if is_slot and self._is_vector(node, owners):
+                slots[field] = self._stretches(numbers.item(), "/".join((*at.keys, field)))
+                continue
+            loose = owners < 0
+            if is_slot:
+                params = self._order[owners[~loose]]
+                order = np.argsort(params, kind="stable")
+                rows = numbers[~loose][order], params[order], parts[~loose][order]
+                slots[field] = Column(*rows, keys)
+            if loose.any() or not is_slot:
+                paths = map(keys.__getitem__, parts[loose].tolist())
+                others[field] = dict(zip(paths, numbers[loose].tolist(), strict=True))
+        fields = {field: kind for field, (kind, _) in found.items()}
+        return Unit(name, *at, fields, init_only, slots, others)
+
+    def _is_vector(self, node: int, owners: Numbers) -> bool:
+        """Whether a slot is the one vector of `flatten`."""
+        if self._tree.container(node) is not None:
+            return False
+        own = self._kind(self._below(node).item()).shape
+        return self._holds_all(own) and not (owners[0] == 0 and own == self._model.shape(0))
+
+    def _stretches(self, vector: int, path: str) -> Column:
+        numbers, start = [], 0
+        for param in range(len(self._model)):
+            own = f"{path}/{self._model.path(param)}"
+            span = Span(vector, start, self._model.shape(param), own, False)
+            numbers.append(self._add(span))
+            start = span.stop
+        params = np.arange(len(numbers))
+        return Column(np.array(numbers), params, np.zeros_like(params), [()])
+
+
+def _numbered(tree: PyTree) -> tuple[Outline, Numbers]:
+    outline, numbers = Outline.of(tree)
+    return outline, np.array(numbers, np.int64)

@@ -1,0 +1,178 @@
+"""From a state in memory to its program, and from that to the new state."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from graftax._core.errors import MigrationWarning, SurgeryError
+from graftax._core.factory.link import member
+from graftax._core.factory.recipe import same_recipe
+from graftax._core.state.raw import is_raw
+from graftax._core.types import OptState, Params
+from graftax._layout.fronts import first_layout, like_new, made_by, old_weights, raw_layout
+from graftax._layout.layout import Layout
+from graftax._layout.leaves import (
+    Kind,
+    Leaves,
+    Numbers,
+    Weights,
+    is_known,
+    typed_like,
+)
+from graftax._layout.start import Start
+from graftax._layout.survey import survey
+from graftax._sharding.follow import check_sizes, follow_params, need_mesh, split_axis
+from graftax._sharding.placement import meshes_of, placed
+from graftax.surgery.change.lower import Change, Lowering
+from graftax.surgery.change.problems import Problems
+from graftax.surgery.plan.compile import Compiled, Source, compiled
+from graftax.surgery.run.memory import destination, off_the_mesh, run_here, run_on
+from graftax.surgery.run.program import Load, Loader, loads
+
+
+def weight_loader(old: Weights) -> Loader:
+    """Reads the old weights, for a function that picks some by their values."""
+
+    def load(wanted: Load) -> Any:
+        if isinstance(leaf := old.leaves[wanted.number], jax.ShapeDtypeStruct):
+            raise SurgeryError(
+                f"The change needs the values of {old.model.path(wanted.number)!r}, but has only "
+                "its shape. Pass the old parameters' arrays."
+            )
+        return leaf
+
+    return load
+
+
+class Held(NamedTuple):
+    """A state in memory: the tree, its types, its leaves, and one leaf of each type."""
+
+    tree: OptState
+    stored: Leaves
+    leaves: list[Any]
+    samples: list[Any]
+
+    @classmethod
+    def of(cls, state: OptState) -> "Held":
+        """Read a state."""
+        return cls(state, *Leaves.of(state, "The state"))
+
+    def peek(self, number: int) -> float | None:
+        """A scalar's value, if that is known."""
+        leaf = self.leaves[number]
+        return float(leaf) if is_known(leaf) and not np.ndim(leaf) else None
+
+
+class Migration(NamedTuple):
+    """A program, and what it takes to run it on a state in memory. It holds no array."""
+
+    compiled: Compiled
+    structure: Any
+    new_kinds: tuple[tuple[Kind, ...], Numbers]
+    # Shardings follow from these. A pickle has neither them nor devices.
+    layouts: tuple[Layout, Layout] | None
+
+    def run(
+        self,
+        state: Held,
+        before: Sequence[Any],
+        after: Sequence[Any],
+        shard_over: str | None,
+        *,
+        as_planned: bool = True,
+    ) -> OptState:
+        """Return the new state, and warn. `before` and `after` are the parameters' leaves."""
+        program, leaves = self.compiled.program, state.leaves
+        read = (x for x in loads(program.roots()) if x.source != "state")
+        weights = {x: (before if x.source == "old" else after)[x.number] for x in read}
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in weights.values()):
+            raise SurgeryError(
+                "This optimizer starts new state from the parameters' values, but the plan has "
+                "only their shapes. Call plan.apply(state, new_params) with the arrays."
+            )
+        if (mesh := destination(after)) is not None:
+            if self.layouts is None:
+                raise SurgeryError("A plan that was pickled cannot shard a state. Plan again.")
+            old, new = self.layouts
+            shard_over = shard_over or split_axis(old, leaves, before, after, mesh)
+            shardings = follow_params(new, after, mesh, shard_over)
+            result, said = run_on(mesh, shardings, program, leaves, weights)
+        else:
+            need_mesh(shard_over)
+            if meshes_of(state.samples):
+                leaves = off_the_mesh(leaves, after)
+                weights = dict(zip(weights, off_the_mesh([*weights.values()], after), strict=True))
+            result, said = run_here(program, leaves, weights)
+        if not (as_planned and all(isinstance(leaf, jax.Array) for leaf in state.samples)):
+            kinds, groups = self.new_kinds
+            likes = [kind.abstract() for kind in kinds]
+            result = [
+                typed_like(placed(x, None), likes[g]) for x, g in zip(result, groups, strict=True)
+            ]
+        for message in said:
+            warnings.warn(message, MigrationWarning, stacklevel=3)
+        return self.structure.unflatten(result)
+
+
+def migration(
+    tx: Any,
+    state: Held,
+    before: Weights,
+    after: Weights,
+    change: Change,
+    problems: Problems,
+    old_tx: Any,
+    strict: bool,
+) -> Migration:
+    """Plan the migration of a state, of which shapes and scalars are read."""
+    check_sizes(after)
+    start = Start(tx, after.given)
+    new = first_layout(start, after.model)
+    raw = is_raw(state.stored.outline) and not is_raw(new.stored.outline)
+    if raw:
+        first = None if old_tx is None else Start(old_tx, before.given, "old_tx")
+        old = raw_layout(state.tree, state.stored, before.model, first, new.units)
+    else:
+        old = survey(state.tree, state.stored, before.model)
+        if old_tx is not None:
+            member(old_tx, "old_tx")
+            old = made_by(old, old_tx, state.tree)
+    source = Source(
+        like_new(old, new) if old_tx is None else old,
+        state.peek,
+        lambda param: not isinstance(before.leaves[param], jax.ShapeDtypeStruct),
+        by_fields=raw and old_tx is None,
+        same_optimizer=None if old_tx is None else same_recipe(old_tx, tx),
+    )
+    result = compiled(source, new, start, change, problems, strict=strict)
+    return Migration(result, start.structure, (new.stored.kinds, new.stored.groups), (old, new))
+
+
+def planned(
+    tx: Any,
+    state: Held,
+    old_params: Params,
+    new_params: Params,
+    edits: Sequence[Any],
+    old_tx: Any,
+    strict: bool,
+) -> tuple[Migration, Weights, Weights]:
+    """`migration`, for parameters that the caller changed. Returns them too, old and new."""
+    after, problems = Weights.of(new_params, "new_params"), Problems()
+    before = old_weights(old_params, state.stored, new_params)
+    change = Lowering(before, edits, problems, weight_loader(before)).finish(after.model)
+    return migration(tx, state, before, after, change, problems, old_tx, strict), before, after
+
+
+def need_arrays(state: Held) -> None:
+    """Refuse a state that has only shapes."""
+    for group, leaf in enumerate(state.samples):
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            path = state.stored.path(int(np.argmax(state.stored.groups == group)))
+            raise SurgeryError(
+                f"The state has only a shape at {path!r}. Apply the plan to arrays, or use "
+                "gx.plan_migration to look at it."
+            )

@@ -1,0 +1,284 @@
+"""Trace a function of the weights on shapes, and follow each new weight back to the old ones."""
+
+import contextlib
+import dataclasses
+import functools
+import operator
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import Literal
+
+from graftax._core.align import leaf_paths
+from graftax._core.errors import SurgeryError
+from graftax._core.jaxprs import bind
+from graftax._core.types import Params
+from graftax.surgery.change import nodes
+from graftax.surgery.change.indexing import UntraceableError
+from graftax.surgery.change.merges import settled_merges
+from graftax.surgery.change.nodes import Merge, Node, Old, Scale, rewritten, thinned
+from graftax.surgery.change.primitives import RULES, Operands
+from graftax.surgery.change.weights import known
+from graftax.surgery.run.program import Call, Const, Expr, Load, Loader, ordered
+
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+_JAX = os.path.dirname(jax.__file__)
+# Values up to this size are kept once they were needed, as a threshold that all layers share is.
+_REMEMBERED = 2**16
+
+
+class Lost(NamedTuple):
+    """A value that depends on the weights in a way that no state can follow.
+
+    Attributes:
+        how: The operation and its line.
+        discrete: It only passed through a comparison or a ranking, so it may pick or mask weights.
+    """
+
+    how: str
+    discrete: bool = False
+
+
+class Value(NamedTuple):
+    """One variable of the function.
+
+    Attributes:
+        expr: Computes it.
+        origin: Where it comes from, or None if it does not depend on the weights.
+        thin: Computes it without the axes that it was only broadcast along.
+    """
+
+    expr: Expr
+    origin: Node | Lost | None = None
+    thin: Expr | None = None
+
+
+class Traced(NamedTuple):
+    """A function's result: its shapes, and for each leaf its origin and its value."""
+
+    like: Params
+    nodes: list[Node]
+    values: list[Expr]
+
+
+def traced(
+    function: Callable[[Params], Params],
+    like: Params,
+    values: Sequence[Expr],
+    origins: Sequence[Node],
+    load: Loader,
+    same_function: bool,
+) -> Traced:
+    """Follow `function`, on parameters with those shapes, values and origins."""
+    closed, result = _jaxpr_of(function, like)
+    if not jax.tree.leaves(result) and jax.tree.leaves(like):
+        name = getattr(function, "__name__", "The function")
+        raise SurgeryError(f"{name} returned no weights. It must return the new parameters.")
+    tracer = _Tracer(load)
+    given = (Old(origin.shape, (), i) for i, origin in enumerate(origins))
+    outputs = tracer.jaxpr(closed, list(map(Value, values, given)), None)
+
+    def path(i: int) -> str:
+        return repr(leaf_paths(result)[i])
+
+    found = []
+    for i, (output, aval) in enumerate(zip(outputs, closed.out_avals, strict=True)):
+        if isinstance(output.origin, Lost):
+            raise SurgeryError(_refusal(path(i), output.origin.how))
+        found.append(output.origin or nodes.fresh(aval.shape))
+    found = settled_merges(found, lambda i, how: SurgeryError(_refusal(path(i), how)))
+    pooled = _pooling_scales(found)
+
+    def on_origins(before: Node, node: Node) -> Node:
+        if isinstance(before, Old):
+            return origins[before.param]
+        if isinstance(node, Scale) and isinstance(before, Scale) and node.factor is not None:
+            moments = same_function and before not in pooled
+            needed = same_function or before in pooled
+            factor = tracer.array(node.factor, len(node.shape)) if needed else None
+            return Scale(node.shape, node.inputs, factor, moments, needed)
+        return node
+
+    return Traced(result, rewritten(found, on_origins), [output.expr for output in outputs])
+
+
+def _jaxpr_of(function: Callable[[Params], Params], like: Params) -> Any:
+    # JAX remembers a function's trace, though the indices that it reads may have changed since.
+    with contextlib.suppress(*_NEEDS_VALUES):
+        return jax.make_jaxpr(lambda params: function(params), return_shape=True)(like)
+
+    # `jnp.delete` and boolean masks need the values of their indices. This computes all that does
+    # not depend on the weights, noise included, so it is not the first way that is tried.
+    def with_constants(params: Params) -> Params:
+        with jax.ensure_compile_time_eval():
+            return function(params)
+
+    try:
+        return jax.make_jaxpr(with_constants, return_shape=True)(like)
+    except _NEEDS_VALUES as error:
+        raise SurgeryError(
+            "A function is traced on the weights' shapes, and this one needs their values, as "
+            "NumPy's functions and `if` do. Use jax.numpy on the weights, and work out beforehand "
+            "whatever decides a shape."
+        ) from error
+
+
+def _refusal(path: str, how: str) -> str:
+    return (
+        f"No state can follow the new weight {path}: it comes from {how}. Put that part in "
+        "jax.lax.stop_gradient. Alone, it then starts fresh, and w + stop_gradient(...) goes on "
+        "as w."
+    )
+
+
+def _pooling_scales(roots: Sequence[Node]) -> set[Node]:
+    """The factors that only turn a sum into a mean, on either side of it."""
+    order = ordered(roots)
+    pooled = set(ordered(node for node in order if isinstance(node, Merge)))
+    above: set[Node] = set()
+    for node in order:
+        if isinstance(node, Merge) or (node.inputs and above.issuperset(node.inputs)):
+            above.add(node)
+    return pooled | above
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Bind:
+    equation: Any
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return bind(self.equation, inputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Aligned:
+    """What `broadcast_in_dim` does, short of the repeating."""
+
+    rank: int
+    axes: tuple[int, ...]
+
+    def __call__(self, x: Any) -> Any:
+        sizes = dict(zip(self.axes, np.shape(x), strict=False))
+        return jnp.reshape(x, [sizes.get(axis, 1) for axis in range(self.rank)])
+
+
+class _Tracer:
+    def __init__(self, load: Loader) -> None:
+        self._load = load
+        self._known: dict[Expr, Any] = {}
+        self._evaluations = 0
+
+    def array(self, value: Value, rank: int | None = None) -> Any:
+        """A variable's value. With a `rank`, in a shape of that rank that broadcasts to its own."""
+        root = value.expr if rank is None else value.thin or value.expr
+        self._evaluations += 1
+        found: dict[Expr, Any] = {}
+        with jax.ensure_compile_time_eval():
+            for node in ordered([root], lambda x: () if x in self._known else x.inputs):
+                if node in self._known:
+                    found[node] = self._known[node]
+                elif isinstance(node, Call):
+                    found[node] = node.function(*map(found.__getitem__, node.inputs))
+                    if all(np.size(x) <= _REMEMBERED for x in jax.tree.leaves(found[node])):
+                        self._known[node] = found[node]
+                else:
+                    found[node] = self._load(node) if isinstance(node, Load) else node.value  # type: ignore[union-attr]
+        array = known(found[root])
+        if rank is None:
+            return array
+        return thinned(array.reshape(array.shape or (1,) * rank))
+
+    def jaxpr(self, closed: Any, inputs: Sequence[Value], site: str | None) -> list[Value]:
+        """The results of a jaxpr. `site` names the call of JAX's own that it is part of."""
+        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        variables = dict(zip(jaxpr.invars, inputs, strict=True))
+        variables.update((v, Value(Const(x))) for v, x in zip(jaxpr.constvars, consts, strict=True))
+
+        def read(atom: Any) -> Value:
+            return Value(Const(atom.val)) if isinstance(atom, Literal) else variables[atom]
+
+        for equation in jaxpr.eqns:
+            outputs = self._equation(equation, list(map(read, equation.invars)), site)
+            variables.update(zip(equation.outvars, outputs, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _equation(self, equation: Any, inputs: list[Value], site: str | None) -> list[Value]:
+        name, params = equation.primitive.name, equation.params
+        call = Call(_Bind(equation), tuple(value.expr for value in inputs))
+        exprs = [Call(operator.itemgetter(i), (call,)) for i in range(len(equation.outvars))]
+        thin = None
+        if name == "broadcast_in_dim":
+            aligned = _Aligned(len(params["shape"]), params["broadcast_dimensions"])
+            thin = Call(aligned, (inputs[0].thin or inputs[0].expr,))
+        if name == "stop_gradient" or all(value.origin is None for value in inputs):
+            return [Value(expr, None, thin) for expr in exprs]
+        how = functools.partial(_described, equation, site)
+
+        if name in _CALLS or (name == "cond" and not nodes.is_traced(self.array(inputs[0]))):
+            if name == "cond":
+                inner, inputs = params["branches"][int(self.array(inputs[0]))], inputs[1:]
+            else:
+                inner = params.get("jaxpr") or params["call_jaxpr"]
+            info, before = getattr(inner, "jaxpr", inner).debug_info, self._evaluations
+            is_jax = _JAX in (info.func_src_info or "") and name.endswith("jit")
+            outputs = self.jaxpr(inner, inputs, how() if is_jax else site)
+            # The weights must be picked by the very indices that the state is, to the last tie.
+            if before == self._evaluations:
+                given, pairs = {x.expr for x in inputs}, zip(outputs, exprs, strict=True)
+                outputs = [v if v.expr in given else v._replace(expr=x) for v, x in pairs]
+            return outputs
+        origins = self._origins(equation, inputs, how)
+        return [Value(expr, origin, thin) for expr, origin in zip(exprs, origins, strict=True)]
+
+    def _origins(
+        self, equation: Any, inputs: list[Value], how: Callable[[], str]
+    ) -> Sequence[Node | Lost | None]:
+        rule, data = RULES.get(equation.primitive.name, (None, slice(None)))
+        origins = [value.origin for value in inputs]
+        lost = [origin for origin in origins if isinstance(origin, Lost)]
+        # A mask of the weights' own may scale them.
+        masks = equation.primitive.name == "mul" and any(isinstance(x, Node) for x in origins)
+        blocked = [x for x in origins[data] if isinstance(x, Lost) and not (masks and x.discrete)]
+        reason = ""
+        if rule and not blocked and any(isinstance(x, Node) for x in origins[data]):
+            operands = Operands(
+                [x if isinstance(x, Node) else None for x in origins],
+                [atom.aval.shape for atom in equation.invars],
+                [atom.aval.shape for atom in equation.outvars],
+                inputs,
+                lambda i, rank=None: self.array(inputs[i], rank),
+                lambda *xs: Value(Call(operator.itemgetter(0), (Call(_Bind(equation), xs),))),
+                how,
+            )
+            try:
+                made = rule(operands, **equation.params)
+                return made if isinstance(made, list) else [made]
+            except UntraceableError as error:
+                reason = f", {error}"
+        picked = all(x is None or (isinstance(x, Lost) and x.discrete) for x in origins)
+        first = next((x.how for x in lost if picked or not x.discrete), None) or how() + reason
+        exact = (not jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in equation.outvars)
+        cast = equation.primitive.name == "convert_element_type"
+        return [Lost(first, picked or (whole and not cast)) for whole in exact]
+
+
+def _described(equation: Any, site: str | None) -> str:
+    """An operation as its author wrote it, and its line."""
+    if site:
+        return site
+    name = equation.params.get("name") or equation.primitive.name
+    frames = source_info_util.summarize(equation.source_info, num_frames=8).splitlines()[::-1]
+    # Libraries such as einops call JAX too.
+    own = [frame for frame in frames if "site-packages" not in frame] or frames or ["no known line"]
+    return f"{name}, at {own[0]}"

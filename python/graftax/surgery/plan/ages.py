@@ -1,0 +1,100 @@
+"""The counts at which entries were added, under `track_age`: one vector for each axis."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from graftax._core.state.slots import Axes, Shape
+from graftax._layout.layout import Layout, Unit
+from graftax.surgery.change.nodes import Node, Old
+from graftax.surgery.plan import forecast
+from graftax.surgery.plan.pieces import Follower, Piece, expanded
+from graftax.surgery.plan.sheet import Sheet
+from graftax.surgery.run import ops
+from graftax.surgery.run.program import Apply, Expr
+
+_INT = np.dtype(np.int32)
+
+
+def _vectors(layout: Layout, unit: Unit, param: int) -> list[tuple[int, Axes, Shape]]:
+    found = layout.in_use(unit, str(unit.births), param).values()
+    return [(n, axes, layout.shape(n)) for n, axes in found if isinstance(axes, tuple)]
+
+
+def assign(
+    sheet: Sheet,
+    unit: Unit,
+    param: int,
+    node: Node | None,
+    giver_of: Callable[[int, int], Unit | None],
+) -> None:
+    """Assign one parameter's births. They stay exact wherever such vectors can hold them."""
+    assert unit.births
+    slot, count = unit.slot(unit.births), sheet.count(unit)
+    now = Apply(ops.cast, (count.expr,), (_INT,))
+    arrays = _vectors(sheet.new, unit, param)
+    moments = {field for field in unit.slots if unit.slot(field).learned}
+    offered: set[int] = set()
+
+    def start(old: Old) -> list[Piece]:
+        giver = giver_of(old.param, param)
+        if giver is None:
+            return []
+        if giver.births:
+            found = _vectors(sheet.old, giver, old.param)
+            offered.update(number for number, _, _ in found)
+            field = giver.births
+            pieces = [Piece(a, s, sheet.read(n), frozenset([(n, field)])) for n, a, s in found]
+        else:
+            # Until now, every entry was as old as the counter.
+            each: list[tuple[Axes, Shape]]
+            each = [((axis,), (size,)) for axis, size in enumerate(old.shape)]
+            pieces = [
+                Piece(axes, shape, Apply(ops.full, (), (shape, _INT, 0)), frozenset(), intact=False)
+                for axes, shape in each or [((), ())]
+            ]
+        had = sheet.count(giver)
+        if giver.counter() and None not in (had.value, count.value) and had.value != count.value:
+            later = Apply(ops.combine, (now, had.expr), ("subtract",))
+            pieces = [piece.revalued(ops.combine, "add", by=[later]) for piece in pieces]
+        return pieces
+
+    def is_dropped(piece: Piece, fields: frozenset[str]) -> bool:
+        return unit.births in fields or fields >= moments
+
+    def filled(piece: Piece) -> Expr:
+        return Apply(ops.choose, (piece.known, piece.value, now)) if piece.known else piece.value
+
+    follow = Follower(slot, _INT, start, is_dropped)
+    pieces = follow(node) if node else []
+    by_axes = {piece.axes: piece for piece in pieces}
+    direct = [by_axes[a].arranged(a, shape) if a in by_axes else None for _, a, shape in arrays]
+    each: list[Piece] = []
+    if node and not (all(direct) and len(pieces) == len(arrays) and not follow.lossy):
+        each = Follower(slot, _INT, lambda old: expanded(start(old), old.shape, slot), is_dropped)(
+            node
+        )
+        whole = each and each[0].arranged(tuple(range(len(node.shape))), node.shape)
+        each, direct = [whole] if whole and all(node.shape) else [], [None] * len(arrays)
+    sources = sorted(offered) if each or any(direct) else []
+    for source in sources:
+        sheet.takers.setdefault(source, set()).add(param)
+
+    if each and each[0].shape:
+        vectors = Apply(ops.births, (filled(each[0]),))
+        worst = Apply(ops.worst_ages, (filled(each[0]), vectors, now))
+        forecast.shared_ages(sheet, unit, param, [Apply(ops.item, (worst,), (i,)) for i in (0, 1)])
+    for place, ((number, _, _), piece) in enumerate(zip(arrays, direct, strict=True)):
+        if piece and piece.intact:
+            ((sheet.sources[number], _),) = piece.sources
+        elif piece:
+            own = [source for source, _ in piece.sources]
+            detail = f"{sheet.old.shape(own[0])} to {piece.shape}" if own else ""
+            sheet.compute(number, filled(piece), "resized" if own else "fresh", own, detail)
+        elif each:
+            value = Apply(ops.item, (vectors,), (place,)) if each[0].shape else filled(each[0])
+            sheet.compute(number, value, "converted" if sources else "fresh", sources)
+        else:
+            sheet.compute(
+                number, Apply(ops.broadcast, (now,), (sheet.new.shape(number),)), "fresh", []
+            )

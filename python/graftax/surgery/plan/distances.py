@@ -1,0 +1,113 @@
+"""Slots that hold weights keep their distance from their parameter."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from graftax._core.numerics import wide_dtype
+from graftax._core.state.slots import WEIGHTS, Slot
+from graftax.surgery.change.lower import Change
+from graftax.surgery.change.nodes import (
+    Merge,
+    Node,
+    Noted,
+    Old,
+    Scale,
+    is_traced,
+    namespace,
+    reads,
+    rewritten,
+)
+from graftax.surgery.change.regions import Uses, product, uses
+from graftax.surgery.plan.pieces import Follower, Piece
+from graftax.surgery.run import ops
+from graftax.surgery.run.program import Apply, Const, Expr, Load, ordered
+
+
+def followed(node: Node, dtype: Any, value: Any, slot: Any = WEIGHTS) -> Expr | None:
+    """An expression's moves, on `value(old)` in place of each old parameter."""
+
+    def start(old: Old) -> list[Piece]:
+        array = Apply(ops.broadcast, (Apply(ops.cast, (value(old),), (dtype,)),), (old.shape,))
+        return [Piece(tuple(range(len(old.shape))), old.shape, array, frozenset())]
+
+    pieces = Follower(slot, dtype, start)(node)
+    whole = pieces and pieces[0].arranged(tuple(range(len(node.shape))), node.shape)
+    return whole.value if whole else None
+
+
+def shift(node: Node, param: int, dtype: Any) -> Expr:
+    """How far a new parameter is from where its expression alone takes the old ones."""
+    new = Apply(ops.cast, (Load("new", param),), (dtype,))
+    moved = followed(node, dtype, lambda old: Load("old", old.param))
+    return Apply(ops.combine, (new, moved), ("subtract",)) if moved else new
+
+
+def apart(node: Node, param: int, dtype: Any, value: Any) -> Expr:
+    """Weights that are as far from a new parameter as `value(old)` was from each old one."""
+    moved, rest = followed(node, dtype, value), shift(node, param, dtype)
+    return Apply(ops.combine, (moved, rest), ("add",)) if moved else rest
+
+
+class Distances:
+    """`migrate` may be given templates for weights, so there only copies are shifted.
+
+    Args:
+        change: Where the new parameters come from.
+        has_values: Tells an old parameter that is more than a shape.
+    """
+
+    def __init__(self, change: Change, has_values: Any) -> None:
+        self._change, self._has_values = change, has_values
+
+    def kept(self, node: Node, param: int, piece: Piece, first: Expr, dtype: Any) -> Expr:
+        """The piece's value, as far from the new parameter as it was from the old."""
+        if isinstance(node, Old) or piece.shape != node.shape or dtype != wide_dtype(dtype):
+            return piece.value
+        copies = None if self._change.exact else self._copies(node)
+        if copies is None and not self._change.exact:
+            return piece.value
+        value: Expr = Apply(ops.cast, (first,), (dtype,))
+        if all(map(self._has_values, reads(node))):
+            value = Apply(ops.combine, (piece.value, shift(node, param, dtype)), ("add",))
+        return Apply(ops.choose, (copies, value, piece.value)) if copies else value
+
+    @functools.cached_property
+    def _uses(self) -> dict[int, Uses]:
+        """How often each old weight goes on, apart from what a `Copy` says is a copy."""
+        change = self._change
+        read = [param for node in change.nodes.values() for param in reads(node)]
+        beside = change.kept[np.isin(change.kept, read)].tolist()
+        return uses([*change.nodes.values(), *(Old((), (), old) for old in beside)], _is_copy)
+
+    def _copies(self, node: Node) -> Expr | None:
+        """Which entries are copies, unless none is."""
+        counts = {param: product(self._uses.get(param, [])) for param in reads(node)}
+        if any(isinstance(x, Merge) for x in ordered([node])):
+            return None
+        if not any(map(_is_copy, ordered([node]))) and not any(
+            is_traced(n) or np.max(n) > 1 for n in counts.values()
+        ):
+            return None
+
+        def marked(before: Node, node: Node) -> Node:
+            """Count a `Copy` twice, and nothing else."""
+            if _is_copy(before):
+                return Scale(
+                    node.shape, (node,), np.full((1,) * len(node.shape), 2.0), moments=True
+                )
+            return node.inputs[0] if isinstance(node, Scale) else node
+
+        (counted,) = rewritten([node], marked)
+        times = followed(
+            counted,
+            np.float32,
+            lambda old: Const(namespace(counts[old.param]).maximum(counts[old.param], 1)),
+            Slot(degree=1),
+        )
+        return times and Apply(ops.combine, (times, Const(1.0)), ("greater",))
+
+
+def _is_copy(node: Node) -> bool:
+    return isinstance(node, Noted) and node.copy

@@ -1,0 +1,224 @@
+"""Find the learned state that a migration would lose, and say which edit would mend that.
+
+An old array is judged for each expression that reads its parameter, and by region. So the loss of
+one layer of a stack is seen, though the other layers go on.
+"""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from graftax._core.errors import did_you_mean
+from graftax._core.state.slots import Global, Slot, declarations
+from graftax._layout.layout import Layout, Unit
+from graftax._native import nearest_paths
+from graftax.surgery.change import regions
+from graftax.surgery.change.edits import Drop
+from graftax.surgery.change.nodes import Node, Old, drops, reads
+from graftax.surgery.change.problems import Problems, is_plain, spelled
+from graftax.surgery.plan.sheet import Sheet
+from graftax.surgery.run.program import ordered
+
+
+class _Reader(NamedTuple):
+    """An expression, its new parameter if it has one, and its entry unless it was let go."""
+
+    node: Node
+    param: int | None
+    entry: int | None
+
+
+class Lost(NamedTuple):
+    """An old array that is let go: whole, or where `offered` reads it and `taken` does not."""
+
+    number: int
+    param: int = -1
+    field: str = ""
+    offered: Sequence[Node] = ()
+    taken: Sequence[Node] = ()
+
+    def places(self) -> list[str]:
+        """An index for each region that is lost, which is empty for the whole array."""
+        if not self.taken:
+            return [""]
+        some = regions.uses(self.offered).get(self.param)
+        others = regions.uses(self.taken, lambda node: drops(node, self.field)).get(self.param)
+        if some is None or not regions.is_known(some, others):
+            return []
+        return list(dict.fromkeys(map(regions.as_index, regions.beyond(some, others))))
+
+
+def gathered(sheet: Sheet, unit: Unit, slot: Slot) -> float | None:
+    """How many gradients an old slot with a `window` holds, if that is known."""
+    cells = unit.others.get(slot.window or "", {})
+    return sheet.peek(cells[()]) if () in cells else None
+
+
+def check_fields(old: Layout, edit: Drop, fields: frozenset[str], problems: Problems) -> None:
+    """Refuse a `Drop` of fields that the state has none of, or that no state has."""
+    own = {field for unit in old.units for field in unit.fields}
+    known = own.union(*(declared.fields for declared in declarations())) if fields & own else own
+    for name in sorted(fields - known):
+        slots = sorted({field for unit in old.units for field in unit.slots})
+        fix = f"It has the slots {slots}.{did_you_mean(name, own)}"
+        problems.add("An edit names a field that the state lacks", repr(edit), fix)
+
+
+class Losses:
+    """Judges each old array that has no part, or not its full part, in the new state.
+
+    Attributes:
+        lost: Those arrays.
+    """
+
+    def __init__(self, sheet: Sheet, problems: Problems) -> None:
+        self._sheet, self._problems, change = sheet, problems, sheet.change
+        self._reads = functools.cache(reads)
+        self._others: dict[int, list[_Reader]] = collections.defaultdict(list)
+        readers = [_Reader(n, j, change.entries.item(j)) for j, n in change.nodes.items()]
+        for reader in (*readers, *(_Reader(node, None, entry) for node, entry in change.left)):
+            for param in self._reads(reader.node):
+                self._others[param].append(reader)
+        self._order = np.argsort(change.kept, kind="stable")
+        self._sorted = change.kept[self._order]
+        self._used = np.zeros(len(sheet.old) + 1, bool)
+        self._used[sheet.sources] = True
+        self._used[[n for remark in sheet.remarks.values() for n in remark.sources]] = True
+        touched = np.zeros(len(sheet.old.model), bool)
+        touched[list(self._others)] = True
+
+        self.lost: list[Lost] = []
+        for unit in sheet.old.units:
+            for field, column in unit.slots.items():
+                for number, param, part in column.rows(
+                    touched[column.params] | ~self._used[column.numbers]
+                ):
+                    if sheet.old.axes(unit, field, param, part) is not None:
+                        self._judge_slot(unit, field, param, number)
+            for field, cells in unit.others.items():
+                for number in (n for n in cells.values() if not self._used[n]):
+                    self._judge_other(unit, field, number)
+
+    def _readers(self, param: int) -> list[_Reader]:
+        heirs = self._order[slice(*self._sorted.searchsorted((param, param + 1)))].tolist()
+        node, entries = (
+            Old(self._sheet.old.model.shape(param), (), param),
+            self._sheet.change.entries,
+        )
+        return [*(_Reader(node, j, entries.item(j)) for j in heirs), *self._others.get(param, ())]
+
+    def _wants(self, reader: _Reader, param: int, field: str) -> bool:
+        """Whether the caller has not let go of a field of the old parameter that this reads."""
+        return reader.entry is not None and param in self._reads(reader.node, field)
+
+    def _judge_other(self, unit: Unit, field: str, number: int) -> None:
+        self.lost.append(Lost(number))
+        kind, sheet = unit.fields[field], self._sheet
+        if not (isinstance(kind, Global | Slot) and kind.learned):
+            return
+        params = unit.params.tolist() or range(len(sheet.old.model))
+        if not any(self._wants(r, param, field) for param in params for r in self._readers(param)):
+            return
+        path = repr(sheet.old.path(number))
+        if isinstance(kind, Slot):
+            problem = "State that matches no parameter of old_params cannot follow a change"
+            fix = "Pass the parameters that the state was made for, or Reset('**')."
+            self._problems.add(problem, path, fix)
+        elif not any(np.isin(c.numbers, list(sheet.obstacles)).any() for c in unit.slots.values()):
+            self._no_heir(unit, field, number, path, None)
+
+    def _judge_slot(self, unit: Unit, field: str, param: int, number: int) -> None:
+        sheet, slot, readers = self._sheet, unit.slot(field), self._readers(param)
+        takers = sheet.takers.get(number, set())
+        taken = [
+            r
+            for r in readers
+            if r.param in takers
+            or (isinstance(r.node, Old) and r.param is not None and self._got(r.param, number))
+        ]
+        offered, nodes = [r.node for r in readers], [r.node for r in taken]
+        whole = any(isinstance(node, Old) for node in nodes)
+        if not whole and (
+            len(taken) < len(readers) or not taken or any(drops(x, field) for x in ordered(nodes))
+        ):
+            self.lost.append(Lost(number, param, field, offered, nodes))
+        if whole or not slot.learned or (slot.window and gathered(sheet, unit, slot) == 0):
+            return
+        covered = None
+        for reader in readers:
+            if reader in taken or not self._wants(reader, param, field):
+                continue
+            if taken:
+                covered = covered or regions.uses(nodes, lambda node: drops(node, field))
+                some = regions.uses([reader.node], lambda node: drops(node, field)).get(param)
+                known = regions.is_known(some, covered.get(param))
+                if some is None or (known and not regions.beyond(some, covered.get(param))):
+                    continue
+            assert reader.entry is not None
+            path, now = sheet.old.model.path(param), sheet.change.ledger.path(reader.entry)
+            if reader.param is None:
+                subject = repr(path) if now == path else f"{path!r} (renamed to {now!r})"
+                fix = functools.partial(self._mend, reader.entry)
+                self._problems.add("new_params lacks parameters that have state", subject, fix)
+            else:
+                one_of_several = sum(r.param is not None or r.entry is None for r in readers) > 1
+                self._no_heir(
+                    unit, field, number, repr(now if one_of_several else path), reader.entry
+                )
+
+    def _got(self, param: int, number: int) -> bool:
+        """Whether a parameter that is kept has an old array as it is."""
+        return any(
+            self._sheet.sources[own] == number
+            for unit in self._sheet.new.units
+            for column in unit.slots.values()
+            for own in column.cells(param).values()
+        )
+
+    def _mend(self, entry: int) -> str:
+        change, model = self._sheet.change, self._sheet.new.model
+        name, free = spelled(change.ledger, entry), np.flatnonzero(change.entries < 0).tolist()
+        keys = {model.path(param): model.keys(param) for param in free}
+        near = nearest_paths(change.ledger.keys(entry), list(keys), 1) or list(keys)[:1]
+        if not near:
+            return f"Pass Drop({name})."
+        target = near[0] if is_plain(keys[near[0]]) else keys[near[0]]
+        return f"Pass Rename({name}, {target!r}) if it moved, or Drop({name})."
+
+    def _no_heir(
+        self, unit: Unit, field: str, number: int, subject: str, entry: int | None
+    ) -> None:
+        sheet, what = self._sheet, f"{unit.title or 'The state'}.{field}".rstrip(".")
+        reason = sheet.obstacles.get(number)
+
+        def name() -> str:
+            return "'**'" if entry is None else spelled(sheet.change.ledger, entry)
+
+        def drop() -> str:
+            return f"Drop({name()}, fields={field!r})" if field else f"Drop({name()})"
+
+        if reason and any(unit.slot(own).history for own in unit.slots):
+            problem = f"{unit.title} cannot go on, as {reason}"
+            self._problems.add(problem, subject, "Pass Reset('**') to start it again.")
+        elif reason:
+            self._problems.add(
+                f"{what} cannot be converted",
+                f"{subject} ({reason})",
+                lambda: f"Check old_params, or pass Reset({name()}) to start it again.",
+            )
+        elif unit in sheet.pairing.ambiguous:
+            self._problems.add(
+                f"It is ambiguous which {unit.title or 'state'} of tx should take over",
+                subject,
+                lambda: (
+                    f"Give the links the same names with named_chain in both, or pass {drop()}."
+                ),
+            )
+        else:
+            problem = f"The optimizer changes, and nothing in it can hold {what} for"
+            self._problems.add(
+                problem, subject, lambda: f"Pass {drop()} to let that go; patterns work too."
+            )

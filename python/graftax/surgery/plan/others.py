@@ -1,0 +1,128 @@
+"""Assign what belongs to no parameter: counts, hyperparameters and global values."""
+
+from graftax._core.state.components import Keys
+from graftax._core.state.slots import Count, Global, Hyperparams, Slot
+from graftax._layout.layout import Cells, Unit
+from graftax._layout.leaves import is_key
+from graftax.surgery.plan.sheet import Sheet
+from graftax.surgery.run import ops
+from graftax.surgery.run.program import Apply, Call, Const, Expr, Load
+
+
+def assign_hyperparams(sheet: Sheet, unit: Unit) -> None:
+    """They go on if the optimizer does. A scheduled one is only a record of the last update."""
+    namesake = sheet.pairing.namesake(unit)
+    scheduled = {
+        other.keys[len(unit.keys) + 1 :][:1]
+        for other in sheet.new.units
+        if unit.others and other.keys[: len(unit.keys) + 1] == (*unit.keys, "hyperparams_states")
+    }
+    for field, cells in unit.others.items():
+        if namesake and isinstance(unit.fields[field], Hyperparams):
+            own = {k: n for k, n in cells.items() if sheet.same_optimizer or k in scheduled}
+            _hand_over(sheet, own, namesake.others.get(field, {}))
+
+
+def assign_others(sheet: Sheet, unit: Unit, giver: Unit | None) -> None:
+    """Assign the rest of a unit's fields. `giver` is the old unit that fills most of its slots."""
+    kin = giver and sheet.pairing.family[giver] == sheet.pairing.family[unit]
+    namesake = giver if kin else sheet.pairing.namesake(unit)
+    all_new = bool(len(unit.params)) and giver is None
+    for field, cells in unit.others.items():
+        kind = unit.fields[field]
+        theirs = namesake.others.get(field, {}) if namesake else {}
+        if not isinstance(kind, Hyperparams):
+            sheet.clear(cells.values())
+        if isinstance(kind, Count):
+            if not (all_new and kind.restarts):
+                # Moments keep the count of their bias correction. Any other goes by its clock.
+                in_step = kin or (namesake and _runs_with(sheet, unit, namesake))
+                _assign_count(sheet, unit, kind, cells, theirs if in_step else {}, giver)
+        elif isinstance(kind, Slot):
+            # A scalar, such as an average of a measurement, has nothing to follow.
+            own = {k: n for k, n in cells.items() if sheet.same_model or not sheet.new.shape(n)}
+            _hand_over(sheet, own, theirs)
+        elif field in unit.init_only:
+            for key in cells.keys() & theirs.keys():
+                value = Call(ops.unless_same, (Load("state", theirs[key]), sheet.first(cells[key])))
+                sheet.compute(
+                    cells[key], value, "kept", [theirs[key]], "unless tx has another value"
+                )
+        elif isinstance(kind, Global) and not (all_new and kind.learned):
+            _hand_over(sheet, cells, theirs)
+
+
+def _hand_over(sheet: Sheet, cells: Cells, theirs: Cells) -> None:
+    for key in cells.keys() & theirs.keys():
+        have, want = sheet.old.shape(theirs[key]), sheet.new.kind(cells[key])
+        # A PRNG key may have been saved as its integers.
+        if have == want.shape or (is_key(want.dtype) and have[:-1] == want.shape):
+            sheet.sources[cells[key]] = theirs[key]
+        else:
+            sheet.obstacles[theirs[key]] = f"its shape {have} cannot become {want.shape}"
+
+
+def _assign_count(
+    sheet: Sheet, unit: Unit, kind: Count, cells: Cells, theirs: Cells, giver: Unit | None
+) -> None:
+    for key, number in cells.items():
+        if kind.schedule and sheet.change.restart is not None:
+            step = Const(sheet.change.restart + kind.start)
+            sheet.compute(
+                number, step, "converted", [], f"starts again at {sheet.change.restart:,}"
+            )
+        elif key in theirs:
+            sheet.sources[number] = theirs[key]
+        elif found := _steps(sheet, giver, _clock(unit, kind)):
+            value = Apply(ops.combine, (found[0], Const(kind.start)), ("add",))
+            sheet.compute(number, value, "converted", found[1:], "goes on from the old step")
+
+
+def _clock(unit: Unit, kind: Count) -> Keys:
+    """The clock that a counter runs with: its unit's, or that of what its unit wraps."""
+    gates = (field for field, own in unit.fields.items() if getattr(own, "skips", False))
+    return (*unit.keys, next(gates)) if kind.inner else unit.clock
+
+
+def _old_clock(sheet: Sheet, clock: Keys) -> Keys | None:
+    """The old clock that a new one goes on from, if the wrapper that makes it was there."""
+    gate = next((unit for unit in sheet.new.units if clock and unit.keys == clock[:-1]), None)
+    if gate is None:
+        return ()
+    namesake = sheet.pairing.namesake(gate)
+    return (*namesake.keys, clock[-1]) if namesake else None
+
+
+def _runs_with(sheet: Sheet, unit: Unit, old: Unit) -> bool:
+    """False if the old unit was on the other side of a wrapper that skips calls, and stays."""
+    ours = _old_clock(sheet, unit.clock)
+    goes_on = {_old_clock(sheet, other.clock) for other in sheet.new.units} | {()}
+    return ours is None or ours == old.clock or old.clock not in goes_on
+
+
+def _steps(sheet: Sheet, giver: Unit | None, clock: Keys) -> tuple[Expr, int] | None:
+    """The number of updates so far on a new clock, and the old counter that tells it."""
+    counters = [
+        (unit, next(iter(unit.others[field].values())), kind)
+        for unit in sheet.old.units
+        for field, kind in unit.fields.items()
+        if isinstance(kind, Count) and unit.others.get(field)
+    ]
+    wanted = _old_clock(sheet, clock)
+    on_clock = [c for c in counters if _clock(c[0], c[2]) == wanted]
+    own = [counter for counter in counters if counter[0] is giver]
+    if not counters:
+        return None
+    unit, number, kind = (own or on_clock or counters)[0]
+    steps: Expr = Apply(ops.combine, (Load("state", number), Const(kind.start)), ("subtract",))
+    heirs = (new for new in sheet.new.units if sheet.pairing.namesake(new) is unit)
+    if kind.inner and unit.clock == wanted and (heir := next(heirs, None)):
+        # Only the updates within an accumulation were counted, and this clock counts its calls.
+        period = (unit.arguments or heir.arguments).get("every_k_schedule")
+        windows = [unit.slot(field).window for field in unit.slots]
+        if isinstance(period, int) and windows[0]:
+            steps = Apply(ops.combine, (steps, Const(int(period))), ("multiply",))
+            steps = Apply(
+                ops.combine, (steps, Load("state", unit.others[windows[0]][()])), ("add",)
+            )
+    return steps, number

@@ -1,0 +1,186 @@
+"""The worksheet of a plan: what is known so far about where each new array comes from."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graftax._core.state.slots import Hyperparams
+from graftax._layout.layout import Layout, Span, Unit
+from graftax.combinators._inject import Injected
+from graftax.surgery.change.lower import Change
+from graftax.surgery.plan.pairing import Pairing
+from graftax.surgery.run import ops
+from graftax.surgery.run.program import Apply, Check, Const, Expr, Load
+
+_USUAL_DECAYS = {"b1": 0.9, "b2": 0.999, "decay": 0.9, "beta": 0.95}
+_OTHER_NAMES = {"b1": "beta1", "b2": "beta2"}
+
+
+class Remark(NamedTuple):
+    """What the plan says about an array that is computed from the old ones `sources`."""
+
+    action: str
+    sources: Sequence[int]
+    detail: str
+
+
+class Number(NamedTuple):
+    """A decay or a count: its expression, and its value if that is known while planning."""
+
+    expr: Expr
+    value: float | None
+    assumed: bool = False
+
+
+class Sheet:
+    """Arrays are numbered as in the layouts. One with no source and no value is fresh.
+
+    Args:
+        old: The old state.
+        new: The new state.
+        change: Where the new parameters come from.
+        peek: Gives the value of a scalar of the old state, or None if that is not known.
+        by_fields: The old state has no types.
+        same_optimizer: Whether the optimizer is the old one, or None to judge by the structure.
+
+    Attributes:
+        sources: For each new array, the old one whose values it has, or -1.
+        values: The expression of each new array that is computed.
+        remarks: What the plan says about those.
+        takers: For old arrays, the changed parameters that got them.
+        obstacles: Why some old arrays that had an heir could not be given to it.
+        checks: What to warn of.
+    """
+
+    def __init__(
+        self,
+        old: Layout,
+        new: Layout,
+        change: Change,
+        peek: Callable[[int], float | None],
+        *,
+        by_fields: bool,
+        same_optimizer: bool | None,
+    ) -> None:
+        self.old, self.new, self.change, self.peek = old, new, change, peek
+        self.pairing = Pairing(old.units, new.units, by_fields=by_fields)
+        self.same_optimizer = self._alike() if same_optimizer is None else same_optimizer
+        self.sources = np.full(len(new), -1)
+        self.values: dict[int, Expr] = {}
+        self.remarks: dict[int, Remark] = {}
+        self.takers: dict[int, set[int]] = {}
+        self.obstacles: dict[int, str] = {}
+        self.checks: list[Check] = []
+        self._decays: dict[tuple[Unit, str], Number] = {}
+
+    def _alike(self) -> bool:
+        def outline(layout: Layout) -> set[object]:
+            return {
+                (unit.keys, self.pairing.family[unit], frozenset(_hyperparams(unit)))
+                for unit in layout.units
+                if len(unit.params) or any(unit.others.values())
+            }
+
+        return outline(self.old) == outline(self.new)
+
+    @functools.cached_property
+    def same_model(self) -> bool:
+        """Whether the parameters are the old ones, in the old order."""
+        return np.array_equal(self.change.kept, np.arange(len(self.old.model)))
+
+    def compute(
+        self, number: int, value: Expr, action: str, sources: Sequence[int], detail: str = ""
+    ) -> None:
+        """Have a new array computed."""
+        self.values[number], self.remarks[number] = value, Remark(action, sources, detail)
+
+    def clear(self, numbers: Iterable[int]) -> None:
+        """Have some new arrays start fresh after all."""
+        for number in numbers:
+            self.sources[number] = -1
+            self.values.pop(number, None)
+            self.remarks.pop(number, None)
+
+    def read(self, number: int, *, decoded: bool = True) -> Expr:
+        """An array of the old state."""
+        return _array(self.old, number, "state", decoded)
+
+    def first(self, number: int, *, decoded: bool = True) -> Expr:
+        """An array of the new state, as `init` gives it."""
+        return _array(self.new, number, "first", decoded)
+
+    def value(self, number: int) -> Expr:
+        """An array of the new state, as far as it has been assigned."""
+        if (source := self.sources.item(number)) >= 0:
+            return self.read(source)
+        return self.values.get(number) or self.first(number)
+
+    def count(self, unit: Unit) -> Number:
+        """The number of updates that an old or new unit has counted."""
+        number, kind = unit.counter() or (-1, None)
+        if kind is None:
+            return Number(Const(0), 0)
+        is_new = unit in self.pairing.news
+        value = self.value(number) if is_new else self.read(number)
+        source = self.sources.item(number) if is_new else number
+        known = self.peek(source) if source >= 0 else None
+        if kind.start:
+            value = Apply(ops.combine, (value, Const(kind.start)), ("subtract",))
+        return Number(value, known and known - kind.start)
+
+    def decay(self, unit: Unit, name: str) -> Number:
+        """A decay of an old or new unit. If nothing tells it, the usual one is assumed."""
+        if (unit, name) not in self._decays:
+            self._decays[unit, name] = self._decay(unit, name)
+        return self._decays[unit, name]
+
+    def _decay(self, unit: Unit, name: str) -> Number:
+        pair = dict(zip(("b1", "b2"), unit.arguments.get("betas") or (), strict=False))
+        names = [name, _OTHER_NAMES.get(name, name)]
+        given = next((x for x in map({**pair, **unit.arguments}.get, names) if x is not None), None)
+        if isinstance(given, Injected):
+            names = [given.name]
+        elif given is not None:
+            names = []
+        elif any(unit.slot(field).summed_by == name for field in unit.slots):
+            names.insert(0, "momentum")
+        is_new = unit in self.pairing.news
+        around = (
+            u
+            for u in (self.new if is_new else self.old).units
+            if unit.keys[: len(u.keys)] == u.keys
+        )
+        injected = {key: number for other in around for key, number in _hyperparams(other).items()}
+        number = next((injected[n] for n in names if n in injected), None)
+        source = self.sources.item(number) if is_new and number is not None else number
+        if source is not None and source >= 0:
+            return Number(self.read(source), self.peek(source))
+        if isinstance(given, int | float | np.number):
+            return Number(Const(np.float32(given)), float(np.float32(given)))
+        if number is not None or hasattr(given, "dtype"):
+            return Number(Const(given) if number is None else self.first(number), None)
+        usual = _USUAL_DECAYS.get(name, 0.999)
+        return Number(Const(np.float32(usual)), usual, assumed=True)
+
+
+def _hyperparams(unit: Unit) -> dict[str, int]:
+    fields = (field for field in unit.others if isinstance(unit.fields[field], Hyperparams))
+    return {"/".join(keys): n for field in fields for keys, n in unit.others[field].items()}
+
+
+def _array(layout: Layout, number: int, source: Any, decoded: bool) -> Expr:
+    span = layout.spans.get(number)
+    array = share(_array(layout, span.vector, source, True), span) if span else Load(source, number)
+    if decoded and number in layout.scales:
+        return Apply(ops.decode, (array, _array(layout, layout.scales[number], source, True)))
+    return array
+
+
+def share(vector: Expr, span: Span) -> Expr:
+    """One parameter's share of a vector or a stack."""
+    if span.stop == span.start:
+        return Apply(ops.full, (), (span.shape, np.float32, 0))
+    rows = Apply(ops.cut, (vector,), (0, range(span.start, span.stop)))
+    return Apply(ops.reshape, (rows,), (span.shape,))
