@@ -13,6 +13,7 @@ from jax import Array
 from jax.extend.core import Literal
 from jax.extend.core.primitives import jit_p
 
+from graftax._core.jaxprs import bind
 from graftax._core.types import PyTree
 
 # settle(shared, array, own) -> (what to return in the array's place, what to go on from)
@@ -61,7 +62,7 @@ def _evaluate(
         if here and equation.primitive is jit_p:
             outputs, kept = _evaluate_call(equation.params["jaxpr"], settle, shared, inputs, here)
         else:
-            outputs, kept = at(_apply(equation, inputs), here)
+            outputs, kept = at(bind(equation, inputs), here)
         values.update(zip(equation.outvars, outputs, strict=True))
         done.update({early[equation.outvars[k]]: x for k, x in kept.items()})
     outputs, kept = at(list(map(read, jaxpr.outvars)), pending)
@@ -72,10 +73,3 @@ def _evaluate(
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _evaluate_call(traced: Any, settle: Settle, *args: Any) -> Any:
     return _evaluate(traced, settle, *args)
-
-
-def _apply(equation: Any, inputs: list[Any]) -> list[Any]:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-    return list(outputs) if primitive.multiple_results else [outputs]
