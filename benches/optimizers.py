@@ -12,7 +12,7 @@ import graftax
 from harness import speedup
 from workloads import Stepper, layers
 
-TARGETS = {"lamb": 1.3, "adafactor": 1.3}
+TARGETS = {"lamb": 1.3, "adafactor": 1.3, "lion": 1.5}
 # These have no default for an argument, or one that would measure a loss and not the step.
 OWN_CALLS = {
     "lbfgs": lambda lib: {"linesearch": None, "memory_size": 2},

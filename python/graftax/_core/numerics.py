@@ -164,6 +164,17 @@ def _divide_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     return ratio, _quotient(tangents[0] - ratio * tangents[1], primals[1])
 
 
+def after(x: Array, *earlier: Array) -> Array:
+    """`x`, but computed once `earlier` arrays of its shape are, so it may overwrite what they read.
+
+    XLA keeps a copy of an old slot unless all that read it come before the new one. It takes this
+    impossible condition for a dependence, and its code generator then drops the reads.
+    """
+    for other in earlier:
+        x = jnp.where((other.real < 0) & (other.real > 0), 0, x)
+    return x
+
+
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b`, with all the bits of the factors on every device."""
     return jnp.matmul(a, b, precision=EXACT)

@@ -12,7 +12,7 @@ from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_kernel
 from graftax._core.factory.variants import variant
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, root
+from graftax._core.numerics import Ema, abs_sq, after, divide, ema_of, root
 from graftax._core.state.age import by_age
 from graftax._core.state.fill import average
 from graftax._core.state.slots import Slot
@@ -48,7 +48,7 @@ def _adopt(
         scaled = jnp.clip(scaled, -limit, limit)
     mu = jnp.where(first, mu, b1(mu, scaled))
     update = jnp.where(first, mu, b1(mu, scaled)) if nesterov else mu
-    return update, mu, jnp.where(first, abs_sq(g), b2(nu, abs_sq(g)))
+    return update, mu, after(jnp.where(first, abs_sq(g), b2(nu, abs_sq(g))), mu)
 
 
 @variant("adopt", seeded=True, mu=Slot(degree=0), nu=Slot(degree=2, signed=False))

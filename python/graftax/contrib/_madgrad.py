@@ -41,8 +41,8 @@ class MadgradState(NamedTuple):
 
 
 def _cube_root(x: Array) -> Array:
-    """With slope 0 at 0, in place of infinity."""
-    return jnp.where(x == 0, 0, jnp.cbrt(jnp.where(x == 0, 1, x)))
+    """With slope 0 at 0, in place of infinity. A CPU takes `jnp.cbrt` one element at a time."""
+    return jnp.where(x == 0, 0, jnp.exp(jnp.log(jnp.where(x == 0, 1, x)) / 3))
 
 
 @leafwise("update, grad_sum_sq, s")

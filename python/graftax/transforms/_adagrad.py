@@ -71,9 +71,9 @@ class ScaleByAdaDeltaState(NamedTuple):
 @leafwise("update, e_g, e_x")
 def _adadelta(g: Array, e_g: Array, e_x: Array, *, rho: Ema, eps: Array) -> tuple[Array, ...]:
     e_g = rho(e_g, abs_sq(g))
-    # With two roots, XLA stores one more array of the parameters' size.
-    step = g * sqrt(divide(e_x + eps, e_g + eps))
-    return step, e_g, rho(e_x, abs_sq(step))
+    e_x = rho(e_x, abs_sq(g * sqrt(divide(e_x + eps, e_g + eps))))
+    # This is `(e_x + eps) / (e_g + eps)` for the old `e_x`, of which no copy need then be kept.
+    return g * sqrt(divide(e_x + rho.decay * eps, rho(e_g + eps, abs_sq(g)))), e_g, e_x
 
 
 @recipe

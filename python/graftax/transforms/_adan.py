@@ -10,7 +10,7 @@ from graftax._core.factory.arguments import Decay, Dtype, Epsilon, NonNegative
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_update
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.numerics import Ema, abs_sq, divide, ema_of, root, safe_increment
+from graftax._core.numerics import Ema, abs_sq, after, divide, ema_of, root, safe_increment
 from graftax._core.state.age import aged, by_age
 from graftax._core.state.fill import average, full
 from graftax._core.state.slots import Count, Slot, declare
@@ -54,10 +54,13 @@ def _adan(
     eps_root: Array,
 ) -> tuple[Array, ...]:
     b1, b2, b3 = b1.since(born), b2.since(born), b3.since(born)
-    change = jnp.where(by_age(lambda age: age > 1, t, born, g), g - last, 0)
-    m, v, n = b1(m, g), b2(v, change), b3(n, abs_sq(g + b2.decay * change))
+    later = by_age(lambda age: age > 1, t, born, g)
+    m, v = b1(m, g), b2(v, jnp.where(later, g - last, 0))
+    # The difference is taken again, as XLA would store one that has two readers.
+    n = b3(n, abs_sq(g - b2.decay * jnp.where(later, last - g, 0)))
     direction = b1.debias(m) + b2.decay * b2.debias(v)
-    return divide(direction, root(b3.debias(n) + eps_root, direction, b3.rest) + eps), m, v, n, g
+    size = root(b3.debias(n) + eps_root, direction, b3.rest) + eps
+    return divide(direction, size), m, v, n, after(g, v, n)
 
 
 @recipe

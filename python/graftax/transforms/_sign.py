@@ -1,6 +1,6 @@
 """Steps that take only their direction from the gradient: its sign, Lion and Rprop."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,15 +43,18 @@ class ScaleByLionState(NamedTuple):
 
 
 @leafwise("update, mu")
-def _lion(g: Array, mu: Array, *, b1: Ema, b2: Ema, mode: str, beta: Array) -> tuple[Array, Array]:
-    c = b1(mu, g)
+def _lion(
+    g: Array, mu: Array, *, b1: Ema, b2: Ema, onward: Ema | None, mode: str, beta: Array
+) -> tuple[Array, Array]:
+    new = b2(mu, g)
+    c = b1(mu, g) if onward is None else onward(new, g)
     if mode == "smooth":
         step = jnp.tanh(beta * c)
     elif mode == "refined":
         step = jnp.where(jnp.abs(c) < 1, c, jnp.sign(c))
     else:
         step = jnp.sign(c)
-    return step, b2(mu, g)
+    return step, new
 
 
 @recipe
@@ -85,11 +88,21 @@ def scale_by_lion(
         raise ValueError(
             f"scale_by_lion: mode must be 'hard', 'smooth' or 'refined', but got {mode!r}."
         )
+    # Then `c` lies between `g` and the new `m`, and no copy of the old `m` need be kept for it.
+    share = None
+    if isinstance(b1, float) and isinstance(b2, float) and 0 < b1 <= b2:
+        share = b1 / b2
+
+    def options(_: None) -> dict[str, Any]:
+        weights = {"b1": ema_of(b1), "b2": ema_of(b2)}
+        onward = None if share is None else ema_of(share)
+        return {**weights, "onward": onward, "mode": mode, "beta": smooth_beta}
+
     return from_kernel(
         _lion,
         ScaleByLionState,
         lambda params: {"mu": average(params, b2, mu_dtype, "mu_dtype")},
-        lambda _: {"b1": ema_of(b1), "b2": ema_of(b2), "mode": mode, "beta": smooth_beta},
+        options,
     )
 
 
@@ -118,7 +131,9 @@ def _rprop(
     agreement = jnp.sign(g) * prev_updates
     adapted = jnp.clip(step_sizes * jnp.where(agreement > 0, grow, shrink), least, most)
     step_sizes = jnp.where(agreement == 0, step_sizes, adapted)
-    step = jnp.where(agreement < 0, 0, step_sizes * jnp.sign(g))
+    # Not `agreement` again, which XLA would then store.
+    flipped = jnp.where(g > 0, prev_updates < 0, (g < 0) & (prev_updates > 0))
+    step = jnp.where(flipped, 0, step_sizes * jnp.sign(g))
     return step, step_sizes, step
 
 

@@ -1,0 +1,20 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+import graftax as gx
+from support.catalog import lookup
+
+
+@pytest.mark.sample("lion")
+@pytest.mark.parametrize("name", ["lion", "adan", "rprop", "adadelta", "contrib.adopt"])
+def test_a_step_keeps_no_copy_of_an_old_slot(name):
+    tx, params = lookup(gx, name)(0.1), jax.ShapeDtypeStruct((256, 256), jnp.float32)
+
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return gx.apply_updates(params, updates), state
+
+    state = jax.eval_shape(tx.init, params)
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * 4 * params.size
