@@ -46,6 +46,20 @@ def test_it_checks_its_arguments_and_prints_as_its_call(laprop):
         laprop(0.1).update(1.0, gx.adam(0.1).init(1.0))
 
 
+def test_graft_gives_it_the_moments_that_the_new_model_would_have_gathered(laprop):
+    tx, params = laprop(0.1), make({"w": (3,)})
+
+    @jax.jit
+    def gathered(grads):
+        return tx.update(grads, tx.init(grads))[1]
+
+    def doubled(p):
+        return {"w": 2 * p["w"]}
+
+    _, state = gx.graft(tx, gathered(params), params, doubled, same_function=True)
+    assert_close(state, gathered({"w": params["w"] / 2}))
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("wrap", "rtol"),
