@@ -5,7 +5,7 @@ import optax
 import graftax
 from harness import speedup
 from step import clipped_adamw
-from storage import stored_rows
+from storage import offloaded_rows, stored_rows
 from workloads import Stepper, layers
 from wrappers import accumulated, guarded
 
@@ -31,3 +31,4 @@ def rows():
     for name, build in STEPS.items():
         yield compared(f"{name}, 537M parameters", build, params)
     yield from stored_rows("537M parameters", params)
+    yield from offloaded_rows("537M parameters", params)

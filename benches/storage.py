@@ -1,4 +1,6 @@
-"""What `store_state` saves, and what it costs in time and in temporary memory."""
+"""What `store_state` and `offloaded` cost in time and in temporary memory."""
+
+import jax
 
 import graftax
 from harness import Row, duration, interleave, median_ratio
@@ -28,6 +30,19 @@ def stored_rows(model, params):
         yield Row(f"{work}: temporaries", stored.temporaries(), "%", at_most=most)
 
 
+def offloaded_rows(model, params):
+    tx = clipped_adamw(graftax)
+    plain, away = (Stepper(graftax, t, params) for t in (tx, graftax.offloaded(tx)))
+    before, after = interleave(plain, away)
+    work = f"clip + adamw offloaded, {model}"
+    detail = f"on the device {duration(before)}, offloaded {duration(after)}"
+    yield Row(f"{work}: cost", median_ratio(after, before), "x", detail)
+    yield Row(f"{work}: temporaries", away.temporaries(), "%", "the state is 200%")
+
+
 def rows():
     for model, make in MODELS.items():
         yield from stored_rows(model, make())
+    # A CPU has one kind of memory, under two names.
+    if jax.default_backend() != "cpu":
+        yield from offloaded_rows(model, make())

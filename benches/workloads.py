@@ -44,7 +44,7 @@ class Stepper:
     def __init__(self, lib, tx, params, grads=None):
         self.grads, self.size = params if grads is None else grads, size_in_bytes(params)
         # Copied, because some of optax's first states alias the parameters.
-        self.carry = jax.tree.map(jnp.copy, (params, tx.init(params)))
+        self.carry = jax.device_put((params, tx.init(params)), may_alias=False)
         jitted = jax.jit(step_function(lib, tx), donate_argnums=(0, 1))
         self.compiled = jitted.lower(*self.carry, self.grads).compile()
 

@@ -79,6 +79,7 @@ from graftax.combinators._inject import inject_hyperparams as inject_stateful_hy
 from graftax.combinators._lazy import lazy
 from graftax.combinators._lookahead import LookaheadParams, LookaheadState, lookahead
 from graftax.combinators._monitor import MonitorState, monitor
+from graftax.combinators._offloaded import offloaded
 from graftax.combinators._packed import packed
 from graftax.combinators._parallel import ParallelState, parallel
 from graftax.combinators._partition import PartitionState, masked, partition
@@ -394,6 +395,7 @@ __all__ = [
     "normalize_by_update_norm",
     "novograd",
     "ntxent",
+    "offloaded",
     "opt_list",
     "optimistic_adam",
     "optimistic_adam_v2",

@@ -66,7 +66,8 @@ def marked(state):
 
     def mark(x):
         is_float = jax.numpy.issubdtype(x.dtype, np.floating)
-        return jax.device_put(rng.uniform(1, 2, x.shape).astype(x.dtype)) if is_float else x
+        home = x.sharding if x.committed else None
+        return jax.device_put(rng.uniform(1, 2, x.shape).astype(x.dtype), home) if is_float else x
 
     return jax.tree.map(mark, state)
 

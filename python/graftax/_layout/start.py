@@ -12,13 +12,15 @@ from jax.extend.core import ClosedJaxpr, Literal
 
 from graftax._core.factory.boundary import fast_weights
 from graftax._core.factory.link import member
-from graftax._core.kernel.resharding import NO_MESH
+from graftax._core.kernel.resharding import NO_MESH, is_on_host
 from graftax._core.state.fill import quietly
 from graftax._core.types import OptState, Params
 from graftax._layout.leaves import Kind, Numbers, grouped_by_type, kind_of
 
 # They keep each element's value, up to its dtype.
-_SAME_VALUES = frozenset(["broadcast_in_dim", "convert_element_type", "copy", "copy_p"])
+_SAME_VALUES = frozenset(
+    ["broadcast_in_dim", "convert_element_type", "copy", "copy_p", "device_put"]
+)
 
 
 class Filled(NamedTuple):
@@ -49,7 +51,8 @@ class Computed:
             given = dict(zip(self.reads, weights, strict=True))
             groups, size = self.start.groups.tolist(), self.start.size
             leaves = self.start.init([given.get(i % size, zeros[g]) for i, g in enumerate(groups)])
-            return list(map(jax.tree.leaves(leaves).__getitem__, self.numbers))
+            found = list(map(jax.tree.leaves(leaves).__getitem__, self.numbers))
+            return jax.device_put(found, jax.memory.Space.Device) if self.start.offloaded else found
 
         return jax.jit(part)(*weights)
 
@@ -60,6 +63,7 @@ class Start:
     Attributes:
         state: Its shapes and dtypes.
         structure: Its structure.
+        offloaded: The leaves that `init` puts in host memory.
     """
 
     def __init__(self, tx: Any, params: Params, name: str = "tx") -> None:
@@ -75,6 +79,8 @@ class Start:
         closed, places, self.structure = self._shared
         types = [kind_of(aval).abstract() for aval in closed.out_avals]
         self.state: OptState = self.structure.unflatten(map(types.__getitem__, places.tolist()))
+        on_host = np.array([is_on_host(aval) for aval in closed.out_avals], bool)
+        self.offloaded: list[int] = np.flatnonzero(on_host[places]).tolist()
 
     def __reduce__(self) -> tuple[Any, ...]:
         shapes = [self.kinds[group].abstract() for group in self.groups]
@@ -133,7 +139,8 @@ def _origins(
             if makers[var].primitive.name not in _SAME_VALUES:
                 return None
             dtypes.append(var.aval.dtype)
-            var = makers[var].invars[0]
+            # A `device_put` may move several arrays.
+            var = makers[var].invars[makers[var].outvars.index(var)]
         if not isinstance(var, Literal) and var in arguments:
             return (
                 Copied(arguments[var]) if var.aval.shape == shape and len({*dtypes}) < 2 else None

@@ -1,9 +1,11 @@
 """Say what a state holds."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from graftax._core.numerics import byte_size
@@ -13,6 +15,7 @@ from graftax._core.types import OptState
 from graftax._layout.fronts import plain_layout
 from graftax._layout.leaves import Leaves, is_key, is_known, kind_of
 from graftax._reports.tables import Report, grouped, show_bytes, show_type
+from graftax._sharding.placement import sharding_of
 
 _GROUPS_SHOWN = 8
 
@@ -21,6 +24,7 @@ def describe(state: OptState) -> Report:
     """Report each field of a state: its class, arrays, bytes and shapes, and the scalars' values.
 
     Repeated layers share a line. The state may be a raw checkpoint, or hold `ShapeDtypeStruct`s.
+    If it is sharded or offloaded, notes give the bytes for each device and kind of memory.
     The report shows as a table in a notebook.
 
     Examples:
@@ -68,7 +72,33 @@ def describe(state: OptState) -> Report:
                 rows += [row(path, owner, numbers, ""), *details(paths, numbers, "  ")]
     rows += details(list(map(layout.path, loose)), loose, "")
     title = f"{len(leaves):,} array{'s' * (len(leaves) != 1)}, {show_bytes(sum(sizes))}"
-    return Report(title, ["path", "class", "arrays", "bytes", "holds"], rows)
+    return Report(title, ["path", "class", "arrays", "bytes", "holds"], rows, _whereabouts(leaves))
+
+
+def _whereabouts(leaves: Sequence[Any]) -> list[str]:
+    """The bytes in each kind of memory of each device, unless all are in one device's own."""
+    held: dict[str, dict[int, int]] = collections.defaultdict(collections.Counter)
+    shares = collections.Counter(
+        (sharding, leaf.shape, leaf.dtype) for leaf in leaves if (sharding := _sharding(leaf))
+    )
+    for (sharding, shape, dtype), count in shares.items():
+        size = count * byte_size(sharding.shard_shape(shape), dtype)
+        for device in sharding.device_set:
+            held[sharding.memory_kind or "device"][device.id] += size
+    if set(held) <= {"device"} and len(held["device"]) < 2:
+        return []
+    notes = []
+    for kind, sizes in sorted(held.items()):
+        for size, devices in itertools.groupby(sorted(sizes), sizes.__getitem__):
+            first, *rest = devices
+            where = f"each of devices {first} to {rest[-1]}" if rest else f"device {first}"
+            notes.append(f"{kind} memory holds {show_bytes(size)} for {where}.")
+    return notes
+
+
+def _sharding(leaf: Any) -> Any:
+    """An array that was put nowhere lies on a device too."""
+    return leaf.sharding if isinstance(leaf, jax.Array) and is_known(leaf) else sharding_of(leaf)
 
 
 def _contents(leaf: Any, among: int) -> str:

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
-from graftax._core.kernel.resharding import same_spec
+from graftax._core.kernel.resharding import is_on_host, same_spec
 
 AnyMesh: TypeAlias = Mesh | AbstractMesh
+# Where `offloaded` keeps its slots.
+HOST = "pinned_host"
 
 
 def sharding_of(leaf: Any) -> Sharding | None:
@@ -63,8 +65,8 @@ def offloaded_to(leaf: Any) -> str | None:
 def in_memory(leaf: Any, kind: str | None) -> Any:
     """An array on the same devices, in that kind of host memory, or for None in their own."""
     if isinstance(leaf, jax.core.Tracer):
-        host = getattr(jax.typeof(leaf), "memory_space", None) is jax.memory.Space.Host
-        return jax.device_put(leaf, jax.memory.Space.Device) if host and not kind else leaf
+        space = jax.memory.Space.Host if kind else jax.memory.Space.Device
+        return leaf if is_on_host(leaf) == bool(kind) else jax.device_put(leaf, space)
     if not isinstance(leaf, Array) or offloaded_to(leaf) == kind:
         return leaf
     return jax.device_put(leaf, leaf.sharding.with_memory_kind(kind or "device"))

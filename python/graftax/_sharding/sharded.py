@@ -16,6 +16,7 @@ from graftax._layout.leaves import Weights
 from graftax._layout.start import Start
 from graftax._sharding.follow import check_sizes, follow_params, need_mesh
 from graftax._sharding.placement import (
+    HOST,
     AnyMesh,
     in_memory,
     meshes_of,
@@ -56,9 +57,13 @@ def state_shardings(
         home = next(filter(None, map(sharding_of, weights.leaves)), None)
         with jax.ensure_compile_time_eval():
             home = home or jax.device_put(0, jax.local_devices()[0]).sharding
-        return jax.tree.map(lambda _: home, start.state)
-    layout = first_layout(start, weights.model)
-    return start.structure.unflatten(follow_params(layout, weights.leaves, mesh, shard_over))
+        shardings = [home] * start.structure.num_leaves
+    else:
+        layout = first_layout(start, weights.model)
+        shardings = [*follow_params(layout, weights.leaves, mesh, shard_over)]
+    for number in start.offloaded:
+        shardings[number] = shardings[number].with_memory_kind(HOST)
+    return start.structure.unflatten(shardings)
 
 
 def init_sharded(
@@ -77,7 +82,7 @@ def init_sharded(
         memories = set(map(offloaded_to, jax.tree.leaves(params)))
         state = init(jax.tree.map(lambda x: in_memory(x, None), params))
         memory = memories.pop() if len(memories) == 1 else None
-        return jax.tree.map(lambda x: in_memory(x, memory) if jnp.ndim(x) else x, state)
+        return jax.tree.map(lambda x: in_memory(x, memory) if memory and jnp.ndim(x) else x, state)
     shardings, structure = jax.tree.flatten(state_shardings(tx, params, shard_over=shard_over))
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params)):
         raise SurgeryError(
@@ -108,7 +113,12 @@ def computed_on(
         given = [retyped(arrays[i], auto) if i in arrays else x for i, x in enumerate(leaves)]
         with jax.sharding.use_abstract_mesh(auto):
             results = function(jax.tree.unflatten(structure, given))
-        return {n: constrained(x, shardings[n]) for n, x in results.items()}
+        split = {n: constrained(in_memory(x, None), shardings[n]) for n, x in results.items()}
+        # Within the program, so that the devices never hold all that belongs on the host.
+        return {
+            n: in_memory(x, HOST) if shardings[n].memory_kind == HOST else x
+            for n, x in split.items()
+        }
 
     if not _is_live(mesh):
         return program(arrays)

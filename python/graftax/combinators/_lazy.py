@@ -13,9 +13,10 @@ from graftax._core.align import Columns, leaf_paths, shape_of, structure_of
 from graftax._core.factory.link import member
 from graftax._core.factory.masks import Marked
 from graftax._core.factory.recipe import recipe
+from graftax._core.kernel.resharding import is_on_host
 from graftax._core.kernel.rows import SomeRows, replaced, taken
 from graftax._core.numerics import is_trainable
-from graftax._core.state.components import Component, components
+from graftax._core.state.components import Component, components, kinds_of_leaves
 from graftax._core.state.slots import Global, Inner, Shape, Slot, SlotShapes
 from graftax._core.types import GradientTransformation, MaskOrFn, OptState, Params, Updates
 from graftax._native import owners
@@ -160,7 +161,10 @@ def _row_axes(state: OptState, given: Columns, tables: set[int]) -> dict[int, tu
         return {}
     leaves, found = jax.tree.leaves(state), {}
     numbered = structure_of(state).unflatten(range(len(leaves)))
-    params, unknown = given.tree(range(len(given.leaves))), set(range(len(leaves)))
+    params, unknown = (
+        given.tree(range(len(given.leaves))),
+        set(range(len(leaves))) - {*kinds_of_leaves(state)},
+    )
     blocked = {x.codes for x in jax.tree.leaves(numbered, is_quantized) if is_quantized(x)}
 
     def refusal(n: int, i: int, reason: str) -> ValueError:
@@ -172,8 +176,7 @@ def _row_axes(state: OptState, given: Columns, tables: set[int]) -> dict[int, tu
     for part in components(numbered):
         if type(part.state) is PackedState and part.state.stacks:
             raise ValueError("lazy cannot find rows in a packed state. Keep the two apart.")
-        own = {n: getattr(part.state, n) for n, k in part.fields.items() if type(k) is not Inner}
-        unknown -= set(jax.tree.leaves(own))
+        own = {name: getattr(part.state, name) for name in part.fields}
         arrays = [
             (field, kind, n, owner)
             for field, kind in part.fields.items()
@@ -191,6 +194,8 @@ def _row_axes(state: OptState, given: Columns, tables: set[int]) -> dict[int, tu
                 raise refusal(n, min(tables), f"belongs to no single parameter. {_OTHER}")
             if (i := owner[0]) not in tables:
                 continue
+            if is_on_host(leaves[n]):
+                raise refusal(n, i, "is in host memory. Put offloaded outside lazy")
             if reason := _BLOCKS if n in blocked else _needs_all_rows(part, kind, leaves):
                 raise refusal(n, i, reason)
             shapes = SlotShapes(given.leaves[i].shape, leaves[n].shape, siblings[i], owner[1])

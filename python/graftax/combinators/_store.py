@@ -1,9 +1,8 @@
 """Keep a state's slots in another precision between steps."""
 
-import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,16 +14,15 @@ from graftax._core.align import leaf_paths, structure_of
 from graftax._core.errors import first_few
 from graftax._core.factory.link import member
 from graftax._core.factory.recipe import recipe
-from graftax._core.kernel.control import is_traced, like_state
-from graftax._core.kernel.resharding import mesh_of
+from graftax._core.kernel.control import like_state
+from graftax._core.kernel.resharding import is_on_host
 from graftax._core.kernel.settle import settled
 from graftax._core.numerics import widen_narrow
-from graftax._core.state.components import components
+from graftax._core.state.components import components, kinds_of_leaves
 from graftax._core.state.fill import quietly
 from graftax._core.state.slots import Global, Inner, Slot, declare, elementwise
 from graftax._core.types import GradientTransformation, OptState, Params, Updates
 from graftax._core.values import brief
-from graftax._native import owners
 from graftax._storage.quantized import (
     SMALLEST_QUANTIZED,
     Quantized,
@@ -33,6 +31,7 @@ from graftax._storage.quantized import (
     is_quantized,
 )
 from graftax._storage.rounding import random_bits, to_bfloat16
+from graftax.combinators._starting import converted_start, unless_values_are_read
 
 _FORMATS = ("float32", "bfloat16", "int8")
 
@@ -72,8 +71,7 @@ def store_state(tx: GradientTransformation, dtype: Any) -> GradientTransformatio
     """
     inner, form = member(tx, "store_state: tx"), _format(dtype)
 
-    def stored_start(params: Params, shardings: Sequence[Any] = ()) -> OptState:
-        state = _split_as(_wide_start(inner.init, params), params, shardings)
+    def to_stored(state: OptState) -> OptState:
         leaves, structure = jax.tree.flatten(state)
         # Else XLA's interpreter would encode each constant slot while compiling, for seconds.
         zero = jax.lax.optimization_barrier(jnp.zeros((), jnp.float32))
@@ -88,14 +86,12 @@ def store_state(tx: GradientTransformation, dtype: Any) -> GradientTransformatio
         return jax.tree.unflatten(structure, leaves)
 
     def init(params: Params) -> StoredState:
-        draws, leaves = jnp.zeros((), jnp.uint32), jax.tree.leaves(params)
-        eager = all(isinstance(p, jax.Array | np.ndarray) and not is_traced(p) for p in leaves)
-        if eager and form != "float32" and any(p.size >= SMALLEST_QUANTIZED for p in leaves):
-            # In one program, the float32 state never exists.
-            start = functools.partial(stored_start, shardings=list(map(_auto_sharding, leaves)))
-            with _unless_values_are_read():
-                return StoredState(draws, jax.jit(start, keep_unused=True)(params))
-        return StoredState(draws, stored_start(params))
+        wide = functools.partial(_wide_start, inner.init)
+        if form == "float32":
+            start = to_stored(wide(params))
+        else:
+            start = converted_start(wide, to_stored, params)
+        return StoredState(jnp.zeros((), jnp.uint32), start)
 
     def update(
         updates: Updates, state: StoredState, params: Params = None, **extra_args: Any
@@ -110,7 +106,7 @@ def store_state(tx: GradientTransformation, dtype: Any) -> GradientTransformatio
             return like_state(new, old)[0], result
 
         if form == "bfloat16":
-            with _unless_values_are_read():
+            with unless_values_are_read():
                 new, result = settled(run, _to_bfloat16, state.draws, streams)
                 return result, StoredState(state.draws + 1, new)
         new, result = run()
@@ -120,32 +116,6 @@ def store_state(tx: GradientTransformation, dtype: Any) -> GradientTransformatio
         return result, StoredState(state.draws + 1, jax.tree.unflatten(structure, leaves))
 
     return GradientTransformation(init, update)
-
-
-def _unless_values_are_read() -> contextlib.AbstractContextManager[None]:
-    """Outside `jit`, a foreign `tx` may branch on its arrays, and then cannot be traced."""
-    return contextlib.suppress(jax.errors.JAXTypeError)
-
-
-def _auto_sharding(param: Any) -> Any:
-    """The sharding of a parameter, if its tracer would not tell it."""
-    mesh = mesh_of([param])
-    return param.sharding if mesh and not mesh.explicit_axes else None
-
-
-def _split_as(state: OptState, params: Params, shardings: Sequence[Any]) -> OptState:
-    """`state`, with each slot that has its parameter's shape under that one's sharding."""
-    if not any(shardings):
-        return state
-    leaves, structure = jax.tree.flatten(state)
-    weights = jax.tree.leaves(params)
-    for part in components(jax.tree.unflatten(structure, range(len(leaves)))):
-        slots = [getattr(part.state, n) for n, kind in part.fields.items() if type(kind) is Slot]
-        for slot in slots:
-            for n, owner in zip(jax.tree.leaves(slot), owners(params, slot), strict=True):
-                if owner and shardings[owner[0]] and leaves[n].shape == weights[owner[0]].shape:
-                    leaves[n] = jax.lax.with_sharding_constraint(leaves[n], shardings[owner[0]])
-    return jax.tree.unflatten(structure, leaves)
 
 
 def _format(dtype: Any) -> str:
@@ -164,6 +134,9 @@ def _wide_start(init: Callable[[Params], OptState], params: Params) -> OptState:
         state = init(params)
         if any(isinstance(part.state, StoredState) for part in components(state)):
             raise ValueError("store_state: tx has a store_state already. Keep one of the two.")
+        slots, weights = (any(map(is_on_host, jax.tree.leaves(x))) for x in (state, params))
+        if slots and not weights:
+            raise ValueError("store_state: tx is offloaded. Use gx.offloaded(gx.store_state(...)).")
         if any(getattr(p, "dtype", None) == jnp.bfloat16 for p in jax.tree.leaves(params)):
             # First values, such as Adagrad's 0.1, have been rounded. This has all their digits.
             exact = init(widen_narrow(params))
@@ -171,25 +144,12 @@ def _wide_start(init: Callable[[Params], OptState], params: Params) -> OptState:
     return widen_narrow(state)
 
 
-def _declared(state: OptState) -> dict[int, Any]:
-    """What each leaf is, by its position, if its class says so."""
-    structure = jax.tree.structure(state)
-    numbered = jax.tree.unflatten(structure, range(len(jax.tree.leaves(state))))
-    return {
-        i: kind
-        for part in components(numbered)
-        for field, kind in part.fields.items()
-        if not isinstance(kind, Inner)
-        for i in jax.tree.leaves(getattr(part.state, field))
-    }
-
-
 def _storable(state: OptState) -> dict[int, Slot]:
     """The leaves that can bear rounding. Histories and factorizations cannot."""
     leaves = jax.tree.leaves(state)
     return {
         i: kind
-        for i, kind in _declared(state).items()
+        for i, kind in kinds_of_leaves(state).items()
         if isinstance(kind, Slot)
         and (kind.axes is elementwise or kind.mean_of)
         and not (kind.exact or kind.copies_params or kind.history)
@@ -198,7 +158,7 @@ def _storable(state: OptState) -> dict[int, Slot]:
 
 
 def _warn_of_undeclared(state: OptState) -> None:
-    declared, paths = _declared(state), leaf_paths(state)
+    declared, paths = kinds_of_leaves(state), leaf_paths(state)
     sizes = enumerate(map(np.size, jax.tree.leaves(state)))
     large = [repr(paths[i]) for i, n in sizes if i not in declared and n >= SMALLEST_QUANTIZED]
     if large:

@@ -10,6 +10,7 @@ import numpy as np
 from graftax._core.errors import MigrationWarning, SurgeryError
 from graftax._core.factory.link import member
 from graftax._core.factory.recipe import same_recipe
+from graftax._core.kernel.resharding import is_on_host
 from graftax._core.state.raw import is_raw
 from graftax._core.types import OptState, Params
 from graftax._layout.fronts import first_layout, like_new, made_by, old_weights, raw_layout
@@ -25,7 +26,7 @@ from graftax._layout.leaves import (
 from graftax._layout.start import Start
 from graftax._layout.survey import survey
 from graftax._sharding.follow import check_sizes, follow_params, need_mesh, split_axis
-from graftax._sharding.placement import meshes_of, placed
+from graftax._sharding.placement import HOST, in_memory, meshes_of, placed
 from graftax.surgery.change.lower import Change, Lowering
 from graftax.surgery.change.problems import Problems
 from graftax.surgery.plan.compile import Compiled, Source, compiled
@@ -74,6 +75,8 @@ class Migration(NamedTuple):
     new_kinds: tuple[tuple[Kind, ...], Numbers]
     # Shardings follow from these. A pickle has neither them nor devices.
     layouts: tuple[Layout, Layout] | None
+    # The kind of memory of the new leaves that `offloaded` places, or placed in `old_tx`.
+    memories: dict[int, str | None]
 
     def run(
         self,
@@ -112,6 +115,8 @@ class Migration(NamedTuple):
             result = [
                 typed_like(placed(x, None), likes[g]) for x, g in zip(result, groups, strict=True)
             ]
+        for number, kind in self.memories.items():
+            result[number] = in_memory(result[number], kind)
         for message in said:
             warnings.warn(message, MigrationWarning, stacklevel=3)
         return self.structure.unflatten(result)
@@ -148,7 +153,12 @@ def migration(
         same_optimizer=None if old_tx is None else same_recipe(old_tx, tx),
     )
     result = compiled(source, new, start, change, problems, strict=strict)
-    return Migration(result, start.structure, (new.stored.kinds, new.stored.groups), (old, new))
+    memories: dict[int, str | None] = dict.fromkeys(start.offloaded, HOST)
+    away = old_tx is not None and any(map(is_on_host, state.leaves))
+    if away and Start(old_tx, before.given, "old_tx").offloaded:
+        memories = dict.fromkeys(range(len(new.stored))) | memories
+    kinds = new.stored.kinds, new.stored.groups
+    return Migration(result, start.structure, kinds, (old, new), memories)
 
 
 def planned(

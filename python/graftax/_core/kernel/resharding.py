@@ -33,6 +33,11 @@ def mesh_of(leaves: Iterable[Any]) -> AbstractMesh | None:
     return None
 
 
+def is_on_host(x: Any) -> bool:
+    """Whether an array, or an abstract value, is in the host's memory and not the device's."""
+    return getattr(getattr(x, "aval", x), "memory_space", None) is jax.memory.Space.Host
+
+
 def with_auto_axes(mesh: AbstractMesh) -> AbstractMesh:
     """The same mesh, with every sharding left to the compiler."""
     auto: AbstractMesh = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))

@@ -70,3 +70,15 @@ def counters(state: OptState) -> list[tuple[Keys, Any, Count]]:
         for name, kind in found.fields.items()
         if isinstance(kind, Count)
     ]
+
+
+def kinds_of_leaves(state: OptState) -> dict[int, Field]:
+    """What each leaf is, by its position, if its class says so."""
+    leaves, structure = jax.tree.flatten(state)
+    return {
+        i: kind
+        for part in components(jax.tree.unflatten(structure, range(len(leaves))))
+        for field, kind in part.fields.items()
+        if not isinstance(kind, Inner)
+        for i in jax.tree.leaves(getattr(part.state, field))
+    }

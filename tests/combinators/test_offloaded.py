@@ -1,0 +1,133 @@
+import jax
+import jax.numpy as jnp
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from jax.sharding import AxisType
+
+import graftax as gx
+from support.compare import assert_close, assert_equal
+from support.devices import make_mesh
+from support.training import make, run
+
+SHAPES = {"w": (64, 64), "a": (8,), "b": (8,)}
+ADAM = gx.adamw(0.1)
+
+
+def assert_offloaded(state):
+    for path, x in gx.to_flat(state).items():
+        assert x.sharding.memory_kind == ("pinned_host" if x.ndim else "device"), path
+
+
+def fetched(tree):
+    return jax.tree.map(lambda x: jax.device_put(x, jax.memory.Space.Device), tree)
+
+
+def trained(tx, params, state):
+    @jax.jit(out_shardings=jax.tree.map(lambda x: x.sharding, (params, state)))
+    def step(params, state):
+        updates, state = tx.update(jax.tree.map(jnp.sin, params), state, params)
+        return gx.apply_updates(params, updates), state
+
+    return step(*step(params, state))
+
+
+INNER = {
+    "adamw": ADAM,
+    "int8": gx.store_state(ADAM, "int8"),
+    "bfloat16": gx.store_state(ADAM, "bfloat16"),
+    "accumulated": gx.MultiSteps(ADAM, 2),
+    "packed": gx.packed(ADAM),
+    "lazy": gx.lazy(ADAM, True),
+    "optax": optax.adam(0.1),
+}
+
+
+@pytest.mark.sample("adamw")
+@pytest.mark.parametrize("name", INNER)
+def test_slots_rest_on_the_host_and_the_numbers_are_the_same(name):
+    tx, params = gx.offloaded(INNER[name]), make(SHAPES)
+    assert_offloaded(tx.init(params))
+    got = run(tx, params)
+    assert_offloaded(got[1])
+    assert_close(fetched(got), run(INNER[name], params), 1e-6)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, None])
+@pytest.mark.parametrize("name", ["adamw", "int8"])
+def test_slots_stay_on_the_host_through_init_sharded_graft_and_orbax(name, kind, tmp_path):
+    plain, params, over = INNER[name], make(SHAPES), kind and "data"
+    tx = gx.offloaded(plain)
+    if kind:
+        mesh = make_mesh((2, 2), ("data", "model"), (kind, kind))
+        params = jax.device_put(params, jax.NamedSharding(mesh, jax.P("model")))
+    state = gx.init_sharded(tx, params, shard_over=over)
+    assert_offloaded(state)
+    params, state = trained(tx, params, state)
+
+    shardings = gx.state_shardings(tx, params, shard_over=over)
+    shapes = jax.eval_shape(tx.init, params)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        target = jax.tree.map(lambda x, s: x.update(sharding=s), shapes, shardings)
+        restored = checkpointer.restore(tmp_path / "state", target)
+    assert_offloaded(restored)
+    assert_equal(fetched(restored), fetched(state))
+
+    def grow(p):
+        return {
+            "w": jnp.pad(p["w"], ((0, 0), (0, 64))),
+            "a": p["a"],
+            "new": jax.lax.stop_gradient(p["b"]),
+        }
+
+    wider, grown = gx.graft(tx, restored, params, grow)
+    assert_offloaded(grown)
+    assert_equal(fetched(grown), gx.graft(plain, fetched(state), params, grow)[1])
+    assert_offloaded(trained(tx, wider, grown)[1])
+
+
+@pytest.mark.full
+def test_gradients_pass_through_the_host():
+    def slope(tx):
+        def loss(p):
+            state = tx.init(p)
+            for _ in range(2):
+                updates, state = tx.update(jnp.sin(p), state, p)
+                p += updates
+            return p.sum()
+
+        return jax.jit(jax.grad(loss))(make((3,)))
+
+    assert_close(slope(gx.offloaded(ADAM)), slope(ADAM), 1e-6)
+
+
+def test_migrate_moves_slots_to_the_host_and_back():
+    tx, params = gx.offloaded(ADAM), make({"w": (3,)})
+    state = gx.tree.set(ADAM.init(params), mu=params)
+    away = gx.migrate(tx, state, params, params)
+    assert_offloaded(away)
+    back = gx.migrate(ADAM, away, params, params, old_tx=tx)
+    assert {x.sharding.memory_kind for x in jax.tree.leaves(back)} == {"device"}
+    assert_equal(back, state)
+
+
+@pytest.mark.full
+def test_describe_gives_the_bytes_for_each_device_and_memory():
+    rows = jax.NamedSharding(make_mesh((4,), ("x",), (AxisType.Auto,)), jax.P("x"))
+    state = gx.init_sharded(gx.offloaded(ADAM), jax.device_put(jnp.ones((8, 10)), rows))
+    assert gx.describe(state).notes == (
+        "device memory holds 4 B for each of devices 0 to 3.",
+        "pinned_host memory holds 160 B for each of devices 0 to 3.",
+    )
+    assert not gx.describe(ADAM.init(jnp.ones(2))).notes
+
+
+def test_wrappers_that_would_compute_on_the_host_are_refused():
+    params, tx = jax.ShapeDtypeStruct((4, 2), "float32"), gx.offloaded(ADAM)
+    with pytest.raises(ValueError, match=r"gx.offloaded\(gx.store_state"):
+        jax.eval_shape(gx.store_state(tx, "int8").init, params)
+    with pytest.raises(ValueError, match="Put offloaded outside lazy"):
+        jax.eval_shape(gx.lazy(tx, True).init, params)
