@@ -38,7 +38,17 @@ def copy_by_path(tx, state, old_params, new_params):
 
 
 def waiting(migrate, arguments):
-    return lambda: jax.block_until_ready(migrate(*arguments))
+    def run():
+        # Only the new parameter's arrays are computed, and waiting for all would walk the state.
+        adam = migrate(*arguments)[1][0]
+        return jax.block_until_ready([adam.mu.get("added"), adam.nu.get("added")])
+
+    return run
+
+
+def rebuilt(state):
+    leaves, structure = jax.tree.flatten(state)
+    structure.unflatten(leaves)
 
 
 def allocated(run):
@@ -62,21 +72,42 @@ def adding_one_parameter():
         at_least=3,
         rounds=3,
     )
+    rebuilding = interleave(waiting(gx.migrate, ours), lambda: rebuilt(ours[1]), rounds=15)
+    yield Row(
+        "The same, over flattening and rebuilding the state",
+        median_ratio(*rebuilding),
+        detail=", ".join(map(duration, rebuilding)),
+        at_most=10,
+    )
+    yield renaming(*ours[:3])
     slots = 2 * size_in_bytes(ours[-1]["added"])
-    new = allocated(waiting(gx.migrate, ours))
+    new = allocated(lambda: gx.migrate(*ours))
     detail = f"{new:,} bytes; its two moments take {slots:,}"
     yield Row("New buffers over the new parameter's slots", new / slots, detail=detail, at_most=1)
 
-    large = job(gx, *(layers(100_000) for _ in range(3)))
-    # One long round; what it needs was compiled above.
+    # A million arrays of state. They are one array many times over, which costs planning the same.
+    tree = {f"layer_{i}": trees[0]["layer_0"] for i in range(250_000)}
+    large = job(gx, tree, tree, tree)
+    # What it needs was compiled above.
     contenders = waiting(gx.migrate, large), waiting(gx.migrate, ours)
-    slow, fast = interleave(*contenders, rounds=1, warm_up=False)
+    slow, fast = interleave(*contenders, rounds=3, warm_up=False)
     yield Row(
-        "`migrate`'s time per parameter, 100,000 over 10,000",
-        median_ratio(slow, fast) / 10,
+        "`migrate`'s time per array, 1,000,000 over 20,000",
+        median_ratio(slow, fast) / 50,
         detail=f"{duration(slow)}, {duration(fast)}",
         at_most=1.5,
     )
+
+
+def renaming(tx, state, params):
+    names = {name: name.replace("layer", "block") for name in params if name.endswith(("0", "5"))}
+    renamed = {names.get(name, name): layer for name, layer in params.items()}
+    each = [gx.surgery.Rename(*pair) for pair in names.items()]
+    pattern = gx.surgery.Rename("layer_*{0,5}", "block_*{0,5}")
+    runs = (waiting(gx.migrate, (tx, state, params, renamed, *e)) for e in (each, [pattern]))
+    times = interleave(*runs)
+    detail = ", ".join(map(duration, times))
+    return Row("1,000 `Rename`s over one pattern", median_ratio(*times), detail=detail, at_most=2)
 
 
 def transformer(vocabulary, depth, width=8192, hidden=28672, shared=1024):
@@ -118,6 +149,27 @@ def planning_from_shapes():
     )
 
 
+def fuse_and_scan(params):
+    def fused(layer):
+        rest = {name: x for name, x in layer.items() if name not in ("query", "key", "value")}
+        return rest | {"qkv": jnp.concatenate([layer["query"], layer["key"], layer["value"]], 1)}
+
+    rest = {name: x for name, x in params.items() if not name.startswith("layer_")}
+    layers = [fused(params[f"layer_{i}"]) for i in range(len(params) - len(rest))]
+    return rest | {"layers": jax.tree.map(lambda *xs: jnp.stack(xs), *layers)}
+
+
+def planning_a_function():
+    tx, old = gx.adamw(1e-3, track_age=True), transformer(128_256, 80)
+    state, new = jax.eval_shape(tx.init, old), jax.eval_shape(fuse_and_scan, old)
+    (seconds,) = interleave(
+        lambda: str(gx.plan_migration(tx, state, old, new, fuse_and_scan)), rounds=3, warm_up=False
+    )
+    work = "Planning and printing a 70B model's fuse-and-scan, slowest of 3"
+    yield Row(work, max(seconds), unit=" s", at_most=2)
+
+
 def rows():
+    yield from planning_a_function()
     yield from planning_from_shapes()
     yield from adding_one_parameter()

@@ -163,6 +163,7 @@ from graftax.transforms._adagrad import (
 from graftax.transforms._adam import ScaleByAdamState, scale_by_adam
 from graftax.transforms._adam_variants import scale_by_adamax, scale_by_radam, scale_by_yogi
 from graftax.transforms._adan import ScaleByAdanState, scale_by_adan
+from graftax.transforms._age import ScaleByAgeState, scale_by_age
 from graftax.transforms._aliases import (
     AdaptiveGradClipState,
     AddDecayedWeightsState,
@@ -279,6 +280,7 @@ __all__ = [
     "ScaleByAdaDeltaState",
     "ScaleByAdamState",
     "ScaleByAdanState",
+    "ScaleByAgeState",
     "ScaleByAmsgradState",
     "ScaleByBacktrackingLinesearchState",
     "ScaleByBeliefState",
@@ -428,6 +430,7 @@ __all__ = [
     "scale_by_adam",
     "scale_by_adamax",
     "scale_by_adan",
+    "scale_by_age",
     "scale_by_amsgrad",
     "scale_by_backtracking_linesearch",
     "scale_by_belief",

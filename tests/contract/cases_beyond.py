@@ -14,6 +14,7 @@ CASES = [
     Case(call("store_state", ADAMW, "float32"), "float32", own=True),
     Case(call("lazy", ADAMW, matrices), own=True),
     Case(call("offloaded", ADAMW), own=True, exempt=HOST_CARRY),
+    Case(call("scale_by_age", SCHEDULE), own=True),
     Case(call("compensated", ADAMW), own=True),
     Case(call("contrib.scale_by_shampoo", matrix_eps=1e-2, graft=None), own=True),
     Case(

@@ -154,3 +154,33 @@ def test_from_flat_names_what_is_missing_left_over_or_misshapen():
 def test_to_flat_refuses_to_let_one_array_hide_another():
     with pytest.raises(SurgeryError, match="Two arrays have the path 'a/b'"):
         gx.to_flat({"a/b": jnp.ones(1), "a": {"b": jnp.ones(1)}})
+
+
+@pytest.mark.parametrize("store", [through_msgpack, through_safetensors])
+def test_the_step_and_the_rates_are_read_from_a_raw_checkpoint(store, tmp_path):
+    tx = OPTIMIZERS["injected"]
+    state = gx.set_hyperparams(gx.set_step_count(tx.init(make(OLD)), 7), b1=0.5)
+    raw = store(state, tmp_path)
+    assert gx.step_count(raw) == 7
+    assert_equal(gx.hyperparams(raw), gx.hyperparams(state))
+    plain = gx.adam(RAMP)
+    raw = store(gx.set_step_count(plain.init(make(OLD)), 6), tmp_path)
+    assert gx.hyperparams(raw, plain)["learning_rate"] == pytest.approx(0.05)
+
+
+def test_a_checkpoint_with_rich_types_is_read_like_any_other(tmp_path):
+    from orbax.checkpoint._src.metadata.pytree_metadata_options import PyTreeMetadataOptions
+
+    options = PyTreeMetadataOptions(support_rich_types=True)
+    checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(pytree_metadata_options=options))
+    tx = OPTIMIZERS["injected"]
+    params, state = run(tx, make(OLD))
+    checkpointer.save(tmp_path / "saved", state)
+    raw, want = (
+        checkpointer.restore(tmp_path / "saved"),
+        gx.migrate(tx, state, params, make(NEW), *EDITS),
+    )
+    for old_tx in None, tx:
+        assert_equal(gx.migrate(tx, raw, params, make(NEW), *EDITS, old_tx=old_tx), want)
+    assert gx.step_count(raw) == 3
+    assert not gx.diff(raw, state)

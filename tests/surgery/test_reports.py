@@ -94,3 +94,27 @@ def test_keys_stay_text_in_every_notebook_table():
         assert "<table>" in page
         assert "&lt;img src=x&gt;" in page
         assert "<img" not in page
+
+
+def test_keys_stay_text_on_a_terminal():
+    for report in reports({"a\nb\x1b[2J": jnp.ones(1)}, {"&": jnp.ones(1)}):
+        assert r"a\nb\x1b[2J" in str(report)
+        assert "\x1b" not in str(report)
+
+
+def test_two_paths_that_are_spelled_alike_are_told_apart():
+    one, two = jnp.ones(1), jnp.full(1, 2.0)
+    a = {"a": {"b": one}, "a/b": two}
+    assert "values 1 ('a', 'b') by up to 1" in words(gx.diff(a, {"a": {"b": two}, "a/b": two}))
+    assert words(gx.describe(a))[0] == words(gx.describe({"": one, "a": two}))[0] == "2 arrays, 8 B"
+    assert gx.diff({"": one}, {"": two})
+
+
+@pytest.mark.parametrize("form", [lambda state: state, gx.to_flat], ids=["typed", "flat"])
+def test_a_parameter_may_be_called_as_the_parts_of_an_int8_array_are(form):
+    tx = gx.store_state(gx.trace(0.9), "int8")
+    for shapes in {"codes": (64, 64)}, {"codes": (64, 64), "block_scales": (3,)}:
+        params = make(shapes)
+        state = tx.update(params, tx.init(params))[1]
+        assert "inner_state/trace" in str(gx.describe(form(state)))
+        assert not gx.diff(gx.migrate(tx, form(state), params, params), state)

@@ -364,3 +364,54 @@ def test_a_sharded_step_can_be_scanned_and_differentiated(mesh, tx):
 def test_unplaced_parameters_have_their_state_on_the_default_device():
     found = jax.tree.leaves(gx.state_shardings(ADAM, whole()))
     assert set(found) == {jnp.zeros(()).sharding}
+
+
+def offloaded(tree):
+    return jax.tree.map(
+        lambda x: jax.device_put(x, x.sharding.with_memory_kind("pinned_host")), tree
+    )
+
+
+def memories(tree):
+    return {x.sharding.memory_kind for x in jax.tree.leaves(tree)}
+
+
+@pytest.mark.parametrize("on_mesh", [True, False])
+@pytest.mark.filterwarnings("ignore::graftax.surgery.MigrationWarning")
+def test_state_in_host_memory_stays_there(mesh, on_mesh):
+    tx, place = gx.adam(0.1), (lambda tree: put(tree, mesh)) if on_mesh else jax.device_put
+    old, new = place(whole()), place(whole(10))
+    here = trained_on(mesh, tx)[1] if on_mesh else trained(tx)
+    state = offloaded(here)
+    same = gx.migrate(tx, state, old, old)
+    assert all(a is b for a, b in zip(*map(jax.tree.leaves, (same, state)), strict=True))
+    grown = gx.migrate(tx, state, old, new | {"new": new["b"]}, Resize("w"))
+    assert memories(grown) == {"pinned_host"}
+    assert not gx.diff(grown, gx.migrate(tx, here, old, new | {"new": new["b"]}, Resize("w")))
+    assert gx.diff(state, tx.init(old))
+    assert memories(gx.init_sharded(tx, offloaded(old))[0].mu) == {"pinned_host"}
+
+
+def fuse(p):
+    return {"w": jnp.concatenate([p["w"], 2 * p["w"]], 1).T, "b": p["b"], "new": jnp.ones(3)}
+
+
+@pytest.mark.parametrize("tx", [ADAM, gx.contrib.schedule_free_sgd(0.1)], ids=["adamw", "weights"])
+def test_a_grafted_state_has_the_shardings_that_the_function_gives_the_weights(mesh, tx):
+    params, state = trained_on(mesh, tx)
+    with jax.set_mesh(mesh):
+        want = fuse(params)
+        got = gx.graft(tx, state, params, fuse)
+    assert_sharded(got, (shardings(want), gx.state_shardings(tx, got[0])))
+    assert got[0]["w"].sharding.spec == P(None, "model")
+    assert got[0]["b"] is params["b"]
+    assert_close(got, gx.graft(tx, trained(tx), whole(), fuse))
+
+
+def test_edits_graft_sharded_weights_without_gathering_them(mesh):
+    params, state = trained_on(mesh, ADAM)
+    edits = Take("w", [7, 0, 1, 3]), Copy("w", "w2"), gx.surgery.Stack("w*", "all")
+    got = gx.graft(ADAM, state, params, *edits)
+    assert got[0]["all"].addressable_data(0).shape == (2, 2, 12)
+    assert_sharded(got[1], gx.state_shardings(ADAM, got[0]))
+    assert_close(got, gx.graft(ADAM, trained(ADAM), whole(), *edits))

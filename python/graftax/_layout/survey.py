@@ -189,8 +189,10 @@ class _Survey:
                 return Count()
             mirrors = only_param and (kind.shape or kind.shape == self._model.shape(0))
             return Slot() if mirrors or self._holds_all(kind.shape) else Global()
+        if only_param or self._starts_with_state(node):
+            return None
         owners, _, parts = self._tree.owners(node, self._mirror)
-        if only_param or not owners or as_numbers(owners).min() < 0:
+        if not owners or as_numbers(owners).min() < 0:
             return None
         if not any(parts):
             return Slot()
@@ -198,6 +200,14 @@ class _Survey:
         # link of a named chain may be called like a parameter.
         by_position = str(self._tree.children(node)[0][0]).isdecimal()
         return None if by_position or self._holds_states(node) else Slot()
+
+    def _starts_with_state(self, node: int) -> bool:
+        """Whether its first array is in a declared state, which is quickly told of a chain."""
+        while (cls := self._tree.container(node)) and not declaration(cls):
+            below = (child for _, child in self._tree.children(node))
+            if (node := next((child for child in below if len(self._below(child))), -1)) < 0:
+                return False
+        return cls is not None
 
     def _holds_states(self, node: int) -> bool:
         declared = (cls := self._tree.container(node)) and declaration(cls)

@@ -39,7 +39,7 @@ def _acprop(
     return divide(g, sqrt(variance) + eps), mu, b2(nu, abs_sq(g - mu)) + eps_root
 
 
-@variant("acprop", mu=Slot(degree=1), nu=Slot(degree=2, signed=False))
+@variant("acprop", mu=Slot(degree=1), nu=Slot(degree=2, signed=False, debiased_by="b2"))
 @recipe
 def scale_by_acprop(
     b1: Fraction = 0.9,

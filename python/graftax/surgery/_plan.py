@@ -97,10 +97,7 @@ class Plan:
         """What else there is to know, as sentences, with the warnings that `apply` will give."""
         compiled = self._migration.compiled
         if self._small is None:
-            return (
-                *compiled.notes,
-                "The counts are not known, so only apply can warn of long steps.",
-            )
+            return compiled.notes
         checks = compiled.program.checks
         scalars = evaluate([x for check in checks for x in check.scalars], self._small.__getitem__)
         return (*compiled.notes, *verdicts(checks, scalars))

@@ -14,6 +14,7 @@ from graftax._core.state.raw import nested
 from graftax._core.types import GradientTransformation, Params
 from graftax._native import leaves_with_keys
 from graftax.surgery.change.edits import Edit
+from graftax.testing._functions import draw_function
 from graftax.testing._optimizers import draw_optimizer
 
 if TYPE_CHECKING:
@@ -86,8 +87,8 @@ class Change(NamedTuple):
 def edits(params: Params, *, max_edits: int = 3) -> "SearchStrategy[Change]":
     """A strategy for a `Change` of `params`: new parameters, and the edits that lead to them.
 
-    It draws all eight edits, and new parameters too. The result is nested dicts, in which kept
-    entries have their old values.
+    It draws every edit of the parameters, and new parameters too. The result is nested dicts, in
+    which kept entries have their old values.
 
     Args:
         params: A tree with at least one array, below its root.
@@ -104,6 +105,25 @@ def edits(params: Params, *, max_edits: int = 3) -> "SearchStrategy[Change]":
         return Change(nested(list(editor.arrays), list(editor.arrays.values())), tuple(editor.made))
 
     return _strategy(build)
+
+
+def functions(
+    params: Params, *, max_moves: int = 3, one_to_one: bool = False
+) -> "SearchStrategy[Callable[[Params], Params]]":
+    """A strategy for a function that `graft` can follow, made of moves of the weights.
+
+    It transposes, reshapes, permutes, splits, stacks and swaps them, and returns a flat dict. So
+    under an elementwise optimizer, a run that is grafted midway must equal its twin, which starts
+    from `function(params)`.
+
+    Args:
+        params: A tree with at least one array.
+        max_moves: The most moves in a row.
+        one_to_one: No weight is copied or left out.
+    """
+    if not jax.tree.leaves(params):
+        raise ValueError("functions: params must have at least one array.")
+    return _strategy(lambda draw, st: draw_function(draw, st, params, max_moves, one_to_one))
 
 
 class _Editor:

@@ -78,16 +78,23 @@ impl Outline {
         let owners = params.layout.arena.owners(arena, self.checked(node)?);
         let (mut known, mut all) = (HashMap::new(), Vec::new());
         let mut parts = Vec::with_capacity(owners.len());
+        let (mut keys, mut last) = (Vec::new(), None::<(Vec<&str>, usize)>);
         for (leaf, owner) in arena.leaves(node).zip(&owners) {
             let upwards = || std::iter::successors(Some(leaf), |&n| arena.parent(n));
             let depth = upwards().take_while(|&n| n != node).count();
             let between = upwards().take(depth - owner.map_or(0, |(_, above)| above));
-            let mut keys: Vec<_> = between.map(|n| arena.key(n)).collect();
+            keys.clear();
+            keys.extend(between.map(|n| arena.key(n)));
             keys.reverse();
-            if !known.contains_key(&keys) {
-                all.push(PyTuple::new(py, &keys)?);
+            // Nearly always, the keys are those of the leaf before.
+            if last.as_ref().is_none_or(|(before, _)| *before != keys) {
+                if !known.contains_key(&keys) {
+                    known.insert(keys.clone(), all.len());
+                    all.push(PyTuple::new(py, &keys)?);
+                }
+                last = Some((keys.clone(), known[&keys]));
             }
-            parts.push(Some(*known.entry(keys).or_insert(all.len() - 1)));
+            parts.push(last.as_ref().map(|&(_, part)| part));
         }
         let owners = owners.into_iter().map(|owner| owner.map(|(leaf, _)| leaf));
         Ok((numbers(py, owners), numbers(py, parts), all))

@@ -92,7 +92,13 @@ def full(
             traced[key] = slot
         return slot
 
-    return jax.tree.map(fill, params)
+    leaves, structure = jax.tree.flatten(params)
+    # Surgery traces with one tracer for all parameters of a type, so few are distinct.
+    distinct = dict(zip(map(id, leaves), leaves, strict=True))
+    if not all(isinstance(leaf, jax.core.Tracer) for leaf in distinct.values()):
+        return jax.tree.unflatten(structure, map(fill, leaves))
+    filled = dict(zip(distinct, map(fill, distinct.values()), strict=True))
+    return jax.tree.unflatten(structure, map(filled.__getitem__, map(id, leaves)))
 
 
 def _is_numeric(param: Any) -> bool:

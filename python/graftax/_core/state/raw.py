@@ -89,10 +89,10 @@ def typed(keys: Sequence[Keys], leaves: Sequence[Any], likely: Collection[str] =
     """
     known = sorted(declarations(), key=lambda declared: declared.name not in likely)
 
+    dtypes = [getattr(leaf, "dtype", type(leaf)) for leaf in leaves]
+
     def is_count(node: Any) -> bool:
-        leaf = leaves[node] if type(node) is int else None
-        dtype = getattr(leaf, "dtype", type(leaf))
-        return leaf is not None and bool(jnp.issubdtype(dtype, jnp.integer))
+        return type(node) is int and bool(jnp.issubdtype(dtypes[node], jnp.integer))
 
     def fits(node: dict[str, Any], declared: Declaration) -> bool:
         counts = (name for name, kind in declared.fields.items() if isinstance(kind, Count))

@@ -21,10 +21,11 @@ def settled_merges(roots: Sequence[Node], refusal: Callable[[int, str], Exceptio
 
     `refusal(place, how)` makes the error for a result that could mean either.
     """
-    order = ordered(roots)
-    if not any(isinstance(node, Merge | Sum) for node in order):
+    summed = {p for node in ordered(roots) if isinstance(node, Merge | Sum) for p in reads(node)}
+    if not summed:
         return list(roots)
-    remaining = uses(roots, lambda node: isinstance(node, Merge | Sum))
+    near = (root for root in roots if not summed.isdisjoint(reads(root)))
+    remaining = uses(near, lambda node: isinstance(node, Merge | Sum))
 
     def refuse(node: Node, why: str) -> Exception:
         place = next(i for i, root in enumerate(roots) if node in ordered([root]))
@@ -36,8 +37,11 @@ def settled_merges(roots: Sequence[Node], refusal: Callable[[int, str], Exceptio
             raise refuse(at, "whose traced indices do not tell whether its terms remain")
         return any(not is_known(*pair) or overlap(*pair) for pair in pairs)
 
+    def remains(node: Node, at: Node) -> bool:
+        return not remaining.keys().isdisjoint(reads(node)) and meet(uses([node]), remaining, at)
+
     def settle(before: Node, node: Node) -> Node:
-        if isinstance(before, Merge) and meet(uses([before]), remaining, before):
+        if isinstance(before, Merge) and remains(before, before):
             return nodes.fresh(node.shape)
         if not isinstance(before, Sum):
             return node
@@ -45,12 +49,12 @@ def settled_merges(roots: Sequence[Node], refusal: Callable[[int, str], Exceptio
         terms = [term for term in node.inputs if reads(term)]
         if len(terms) < 2:
             return nodes.Scale(node.shape, (terms[0],)) if terms else nodes.fresh(node.shape)
-        read = [uses([term]) for term in terms]
-        stay = {meet(term, remaining, before) for term in read}
+        stay = {remains(term, before) for term in terms}
         if stay == {True}:
             return nodes.fresh(node.shape)
         if len(stay) > 1:
             raise refuse(before, "which adds weights that remain to weights that do not")
+        read = [uses([term]) for term in terms]
         if any(meet(a, b, before) for i, a in enumerate(read) for b in read[:i]):
             raise refuse(before, "whose terms are made of the same weights")
         return nodes.merge(nodes.stack(terms, 0), 0)

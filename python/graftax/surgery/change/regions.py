@@ -22,6 +22,7 @@ from graftax.surgery.change.nodes import (
     Scale,
     Select,
     Transpose,
+    drops,
     is_traced,
     members,
     namespace,
@@ -65,6 +66,23 @@ def uses(
         for source, theirs in _backwards(node, count, weigh):
             add(source, theirs)
     return {key: count for key, count in counts.items() if isinstance(key, int)}
+
+
+class Counts:
+    """`uses` for one old parameter at a time. Each expression is gone through once."""
+
+    def __init__(self) -> None:
+        self._found: dict[tuple[Node, str | None], dict[int, Uses]] = {}
+
+    def of(self, roots: Iterable[Node], param: int, field: str | None = None) -> Uses | None:
+        """How often the roots read each weight of a parameter without dropping its `field`."""
+        counts = []
+        for root in roots:
+            if (root, field) not in self._found:
+                self._found[root, field] = uses([root], lambda node: drops(node, field))
+            counts.append(self._found[root, field].get(param))
+        read = [count for count in counts if count is not None]
+        return functools.reduce(_sum, read) if read else None
 
 
 def product(count: Uses) -> Any:

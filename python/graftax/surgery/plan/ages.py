@@ -38,9 +38,9 @@ def assign(
 
     def start(old: Old) -> list[Piece]:
         giver = giver_of(old.param, param)
-        if giver is None:
+        if giver is None and moments:
             return []
-        if giver.births:
+        if giver and giver.births:
             found = _vectors(sheet.old, giver, old.param)
             offered.update(number for number, _, _ in found)
             field = giver.births
@@ -53,14 +53,19 @@ def assign(
                 Piece(axes, shape, Apply(ops.full, (), (shape, _INT, 0)), frozenset(), intact=False)
                 for axes, shape in each or [((), ())]
             ]
-        had = sheet.count(giver)
-        if giver.counter() and None not in (had.value, count.value) and had.value != count.value:
+        had = sheet.count(giver or unit)
+        if (
+            giver
+            and giver.counter()
+            and None not in (had.value, count.value)
+            and had.value != count.value
+        ):
             later = Apply(ops.combine, (now, had.expr), ("subtract",))
             pieces = [piece.revalued(ops.combine, "add", by=[later]) for piece in pieces]
         return pieces
 
     def is_dropped(piece: Piece, fields: frozenset[str]) -> bool:
-        return unit.births in fields or fields >= moments
+        return unit.births in fields or (bool(moments) and fields >= moments)
 
     def filled(piece: Piece) -> Expr:
         return Apply(ops.choose, (piece.known, piece.value, now)) if piece.known else piece.value

@@ -58,7 +58,7 @@ class Conversions:
 
     def __init__(self, sheet: Sheet) -> None:
         self._sheet = sheet
-        self._changes = functools.cache(self._change)
+        self._known: dict[tuple[Unit, str, Unit, str], bool] = {}
 
     def donor(self, unit: Unit, quantity: str | None, old: int, param: int) -> Unit | None:
         """An old unit of another class with a quantity, or any, that `unit` can go on with."""
@@ -89,6 +89,11 @@ class Conversions:
         """Whether a unit is known to go on with another count than one of its givers had."""
         had, has = (self._sheet.count(side).value for side in (giver, unit))
         return bool(giver.counter() and unit.counter()) and None not in (had, has) and had != has
+
+    def _changes(self, giver: Unit, name: str, unit: Unit, field: str) -> bool:
+        if (key := (giver, name, unit, field)) not in self._known:
+            self._known[key] = self._change(*key)
+        return self._known[key]
 
     def _change(self, giver: Unit, name: str, unit: Unit, field: str) -> bool:
         """Whether the two slots would hold different numbers after the same gradients."""

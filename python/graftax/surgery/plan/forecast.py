@@ -21,6 +21,10 @@ _STEPS = np.arange(1, 1001)
 _RATES = "learning_rate", "step_size_fn"
 # A rate that is this much below an earlier one no longer trains.
 _SPENT = 1e-6
+_NO_COUNT = (
+    "The old state has no step count, so under {} every entry starts at age 0. To count the old "
+    "ones as older, call gx.set_step_count on the result before the model changes."
+)
 
 
 def _where(unit: Unit) -> str:
@@ -36,7 +40,7 @@ def _decays(sheet: Sheet, unit: Unit) -> tuple[str, Expr, Expr] | None:
     name = str(unit.slot(squares).debiased_by)
     # Only Adam's kind has a first moment to damp the first steps.
     own = (unit.slot(f).debiased_by for f in fields if unit.slot(f).signed)
-    first = next((b for b in own if b != name), "b1" if name == "b2" else None)
+    first = next((b for b in own if b != name), "b1" if name == "b2" and not unit.variant else None)
     return (
         squares,
         sheet.decay(unit, first).expr if first else Const(0),
@@ -54,6 +58,9 @@ def new_entries(
 
     partly = {param: fields(param, lambda p: not p or bool(p.known)) for param in found}
     count, where = sheet.count(unit).expr, _where(unit)
+    only_ages = list(unit.slots) == [unit.births]
+    if only_ages and sheet.old.units and not any(old.counter() for old in sheet.old.units):
+        sheet.checks.append(Check(str, (), (_NO_COUNT.format(where),)))
     if (decays := _decays(sheet, unit)) is None:
         _without_correction(sheet, unit, found, partly)
         return
@@ -98,11 +105,14 @@ def _without_correction(
             sheet.checks.append(Check(slow_decay, (count, rate), (_where(unit),)))
     elif counter[1].restarts or (unit.variant and unit.variant.seeded):
         sheet.checks.append(Check(unseeded, (count, sheet.decay(unit, "b2").expr), (_where(unit),)))
+    else:
+        # MADGRAD weighs its sums by the root of the count, and divides by a cube root.
+        sheet.checks.append(Check(slow_decay, (count, Const(2 / 3)), (_where(unit),)))
 
 
 def shared_ages(sheet: Sheet, unit: Unit, param: int, worst: Sequence[Expr]) -> None:
     """Predict the steps of entries that count as younger than they are."""
-    _, b1, b2 = _decays(sheet, unit) or ("", sheet.decay(unit, "b1").expr, Const(0))
+    _, b1, b2 = _decays(sheet, unit) or ("", Const(0), Const(0))
     sheet.checks.append(Check(too_young, (*worst, b1, b2), (sheet.new.model.path(param),)))
 
 
@@ -164,7 +174,7 @@ def lone_first_moment(count: float, b2: float, where: str, field: str) -> str | 
 
 
 def slow_decay(count: float, rate: float, where: str) -> str | None:
-    """New entries of Adafactor, whose decay rises with the count."""
+    """New entries of an optimizer that weighs each gradient by a power of the count."""
     factor = (count + 1) ** (rate / 2)
     if factor <= TOLERATED:
         return None
@@ -194,8 +204,8 @@ def too_young(age: float, counted: float, b1: float, b2: float, path: str) -> st
     factor = 1 / _ratios(age, counted, b1, b2).min()
     return (
         f"One vector for each axis cannot hold the ages of {path!r}. So that young entries do not "
-        f"overshoot, some that are up to {age:,.0f} steps old count as {counted:,.0f} steps old, "
-        f"and their next steps are up to {factor:.1f} times too short. Nothing is lost."
+        f"overshoot, some that are up to {age:,.0f} steps old count as {counted:,.0f} steps old."
+        + (f" Their next steps are up to {factor:.1f} times too short." if b2 else "")
     )
 
 

@@ -17,10 +17,9 @@ from graftax._layout.layout import Layout, Unit
 from graftax._native import nearest_paths
 from graftax.surgery.change import regions
 from graftax.surgery.change.edits import Drop
-from graftax.surgery.change.nodes import Node, Old, drops, reads
+from graftax.surgery.change.nodes import Node, Old, reads
 from graftax.surgery.change.problems import Problems, is_plain, spelled
 from graftax.surgery.plan.sheet import Sheet
-from graftax.surgery.run.program import ordered
 
 
 class _Reader(NamedTuple):
@@ -40,12 +39,12 @@ class Lost(NamedTuple):
     offered: Sequence[Node] = ()
     taken: Sequence[Node] = ()
 
-    def places(self) -> list[str]:
+    def places(self, counts: regions.Counts) -> list[str]:
         """An index for each region that is lost, which is empty for the whole array."""
         if not self.taken:
             return [""]
-        some = regions.uses(self.offered).get(self.param)
-        others = regions.uses(self.taken, lambda node: drops(node, self.field)).get(self.param)
+        some = counts.of(self.offered, self.param)
+        others = counts.of(self.taken, self.param, self.field)
         if some is None or not regions.is_known(some, others):
             return []
         return list(dict.fromkeys(map(regions.as_index, regions.beyond(some, others))))
@@ -76,12 +75,13 @@ class Losses:
 
     def __init__(self, sheet: Sheet, problems: Problems) -> None:
         self._sheet, self._problems, change = sheet, problems, sheet.change
-        self._reads = functools.cache(reads)
+        self._reads, self._counts = functools.cache(reads), regions.Counts()
         self._others: dict[int, list[_Reader]] = collections.defaultdict(list)
         readers = [_Reader(n, j, change.entries.item(j)) for j, n in change.nodes.items()]
         for reader in (*readers, *(_Reader(node, None, entry) for node, entry in change.left)):
             for param in self._reads(reader.node):
                 self._others[param].append(reader)
+        self._drops_fields = bool(change.dropped_fields)
         self._order = np.argsort(change.kept, kind="stable")
         self._sorted = change.kept[self._order]
         self._used = np.zeros(len(sheet.old) + 1, bool)
@@ -141,21 +141,22 @@ class Losses:
         ]
         offered, nodes = [r.node for r in readers], [r.node for r in taken]
         whole = any(isinstance(node, Old) for node in nodes)
-        if not whole and (
-            len(taken) < len(readers) or not taken or any(drops(x, field) for x in ordered(nodes))
-        ):
+        if not whole and (len(taken) < len(readers) or not taken or self._drops_fields):
             self.lost.append(Lost(number, param, field, offered, nodes))
         if whole or not slot.learned or (slot.window and gathered(sheet, unit, slot) == 0):
             return
-        covered = None
+        covered = (
+            self._counts.of(nodes, param, field)
+            if any(r.entry is not None and r not in taken for r in readers)
+            else None
+        )
         for reader in readers:
             if reader in taken or not self._wants(reader, param, field):
                 continue
             if taken:
-                covered = covered or regions.uses(nodes, lambda node: drops(node, field))
-                some = regions.uses([reader.node], lambda node: drops(node, field)).get(param)
-                known = regions.is_known(some, covered.get(param))
-                if some is None or (known and not regions.beyond(some, covered.get(param))):
+                some = self._counts.of([reader.node], param, field)
+                known = regions.is_known(some, covered)
+                if some is None or (known and not regions.beyond(some, covered)):
                     continue
             assert reader.entry is not None
             path, now = sheet.old.model.path(param), sheet.change.ledger.path(reader.entry)

@@ -168,7 +168,8 @@ class Slots:
                     value = Call(ops.unless_same, (Load("state", sources[0]), value))
                 sheet.compute(number, value, "converted", sources)
             else:
-                detail = f"{sheet.old.shape(sources[0])} to {piece.shape}"
+                shapes = {sheet.old.shape(source): None for source in sources}
+                detail = f"{' and '.join(map(str, list(shapes)[:3]))} to {piece.shape}"
                 sheet.compute(number, value, "resized", sources, detail)
         if unit.births:
             ages.assign(sheet, unit, param, node, functools.partial(self._giver, unit))

@@ -9,6 +9,7 @@ from graftax._core.state.slots import Hyperparams
 from graftax._layout.layout import Layout
 from graftax._layout.leaves import Numbers
 from graftax._reports.tables import Report, grouped, show_bytes
+from graftax.surgery.change.regions import Counts
 from graftax.surgery.plan.losses import Lost, gathered
 from graftax.surgery.plan.sheet import Remark, Sheet
 from graftax.surgery.run.program import loads
@@ -46,8 +47,9 @@ class Summary:
             if number not in new.shares:
                 action, detail = self._action(codes.get(number, number))
                 entries[action].append(_entry(new, number, detail))
+        counts = Counts()
         for lost in self._lost:
-            for place in lost.places():
+            for place in lost.places(counts):
                 if place:
                     entries["dropped"].append(Entry(old.path(lost.number) + place, 0, ""))
                 else:

@@ -1,0 +1,245 @@
+"""After a migration, steps are as long as they should be, or there is a warning.
+
+Parameters and gradients are 1.
+"""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import graftax as gx
+from graftax.surgery import Copy, Drop, MigrationWarning, Reset, Restart, Stack, SurgeryError, Take
+from support.catalog import lookup
+from support.compare import assert_close, assert_equal
+
+pytestmark = pytest.mark.filterwarnings("error::graftax.surgery.MigrationWarning")
+
+ONE = {"w": jnp.ones((2, 2))}
+inject = gx.inject_hyperparams
+
+
+def steps(tx, state, params, count):
+    """The updates of so many steps, stacked, and the state after them."""
+
+    def step(state, _):
+        return tx.update(jax.tree.map(jnp.ones_like, params), state, params, value=1.0)[::-1]
+
+    return jax.lax.scan(step, state, length=count)[::-1]
+
+
+def trained(tx, count, params=ONE):
+    return steps(tx, tx.init(params), params, count)[1]
+
+
+def next_step(old_tx, count, tx, *edits):
+    state = gx.migrate(tx, trained(old_tx, count), ONE, ONE, *edits, old_tx=old_tx)
+    return float(steps(tx, state, ONE, 1)[0]["w"][0, 0, 0])
+
+
+RAMP = gx.linear_schedule(1.0, 0.0, 20)
+
+
+def accumulating(*links, inner):
+    return gx.chain(*links, gx.MultiSteps(inner, 4))
+
+
+@pytest.mark.parametrize(
+    ("old_tx", "tx", "want"),
+    [
+        (
+            accumulating(inject(gx.clip)(9.0), inner=gx.sgd(1.0)),
+            accumulating(inject(gx.clip)(9.0), inner=gx.sgd(RAMP)),
+            -0.8,
+        ),
+        (
+            accumulating(inject(gx.clip)(9.0), inner=gx.sgd(1.0)),
+            accumulating(inner=inject(gx.sgd)(RAMP)),
+            -0.8,
+        ),
+        (
+            accumulating(inner=gx.sgd(1.0)),
+            gx.chain(gx.MultiSteps(gx.sgd(1.0), 4), gx.scale_by_schedule(RAMP)),
+            -0.05,
+        ),
+    ],
+    ids=["inside", "moved_inside", "outside"],
+)
+def test_a_new_schedule_goes_on_from_its_own_clock(old_tx, tx, want):
+    state = gx.migrate(tx, trained(old_tx, 16), ONE, ONE, old_tx=old_tx)
+    assert steps(tx, state, ONE, 4)[0]["w"][3, 0, 0] == pytest.approx(want, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("old_tx", "tx"),
+    [
+        (gx.adam(1.0), gx.adam(1.0, b2=0.95)),
+        (inject(gx.adam)(1.0, b1=0.99), inject(gx.adam)(1.0, b1=0.5, b2=0.95)),
+        (gx.adam(1.0, b2=0.95, track_age=True), gx.adam(1.0)),
+        (gx.adamax(1.0, b1=0.99), gx.adamax(1.0)),
+        (gx.rmsprop(1.0, 0.999, bias_correction=True), gx.rmsprop(1.0, bias_correction=True)),
+    ],
+    ids=["b2", "injected", "aged", "adamax", "rmsprop"],
+)
+def test_moments_are_converted_to_another_decay(old_tx, tx):
+    assert next_step(old_tx, 50, tx) == pytest.approx(-1, rel=1e-4)
+
+
+def test_a_momentum_that_would_be_too_large_under_its_new_decay_is_scaled_down():
+    slow, fast = gx.sgd(1.0, momentum=0.9), gx.sgd(1.0, momentum=0.5)
+    assert next_step(slow, 200, fast) == pytest.approx(-2)
+    assert next_step(fast, 200, slow) == pytest.approx(-2.8)
+
+
+@pytest.mark.parametrize(
+    ("tx", "field", "want"),
+    [
+        (gx.lion(1.0), "mu", 1),
+        (gx.contrib.muon(1.0, beta=0.95), "mu", 1 - 0.95**5),
+        (gx.sgd(1.0, momentum=0.8), "trace", 5),
+        (inject(gx.sgd)(1.0, momentum=0.8), "trace", 5),
+    ],
+    ids=["lion", "muon", "sgd", "injected"],
+)
+def test_adam_s_first_moment_goes_on_in_other_optimizers(tx, field, want):
+    adam = gx.adam(1.0)
+    for fields, value in ("nu", want), (["mu", "nu"], 0):
+        state = gx.migrate(tx, trained(adam, 5), ONE, ONE, Drop("w", fields=fields), old_tx=adam)
+        (got,) = gx.tree.select(state, f"**/{field}/w").values()
+        assert_close(got, value * ONE["w"], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("old_tx", "tx"),
+    [
+        (gx.sgd(1.0, momentum=0.9), gx.adam(1.0)),
+        (gx.adam(1.0), gx.rmsprop(1.0, momentum=0.9)),
+        (gx.lion(1.0), gx.lars(1.0)),
+    ],
+    ids=["no_second_moment", "of_updates", "after_the_rate"],
+)
+def test_a_momentum_is_not_converted_where_it_means_something_else(old_tx, tx):
+    with pytest.raises(SurgeryError, match=r"can hold \w+\.(mu|trace)"):
+        gx.migrate(tx, old_tx.init(ONE), ONE, ONE, old_tx=old_tx)
+
+
+def test_a_first_moment_without_its_second_earns_a_warning():
+    for tx in gx.adam(1.0), gx.adam(1.0, track_age=True):
+        state = gx.set_step_count(tx.init(ONE), 5000)
+        with pytest.warns(MigrationWarning, match=r"keep their first moment.* 31\.5 times"):
+            gx.migrate(tx, state, ONE, ONE, Drop("w", fields="nu"))
+
+
+AGED = gx.adam(1.0, track_age=True)
+LAYERS = {"l_0": jnp.ones((3, 2)), "l_1": jnp.ones((3, 2))}
+
+
+def test_dropping_both_moments_starts_the_age_again():
+    assert next_step(AGED, 500, AGED, Drop("w", fields=["mu", "nu"])) == pytest.approx(-1, rel=1e-4)
+
+
+def test_a_young_row_keeps_its_age_in_a_stack_and_the_plan_says_who_pays():
+    state = gx.migrate(AGED, trained(AGED, 5000, LAYERS), LAYERS, LAYERS, Reset("l_0", rows=[1]))
+    new = {"L": jnp.ones((2, 3, 2))}
+    plan = gx.plan_migration(AGED, state, LAYERS, new, Stack("l_*", "L"))
+    assert "6.5 times too short" in "".join(plan.notes)
+    with pytest.warns(MigrationWarning, match=r"ages of 'L'.* 6\.5 times"):
+        updates = -steps(AGED, plan.apply(state), new, 20)[0]["L"]
+    np.testing.assert_allclose(updates[:, 0], 1, rtol=1e-4)
+    np.testing.assert_allclose(updates[:, 1, ::2], 1, rtol=1e-4)
+    assert updates[:, 1, 1].min() == pytest.approx(1 / 6.55, rel=0.01)
+
+
+def test_ages_become_moments_when_they_are_no_longer_tracked():
+    state, adam = gx.migrate(AGED, trained(AGED, 5000), ONE, ONE, Reset("w", [1])), gx.adam(1.0)
+    with pytest.warns(MigrationWarning, match="overshoot"):
+        gx.migrate(adam, state, ONE, ONE, old_tx=AGED)
+    state = gx.migrate(adam, steps(AGED, state, ONE, 2)[1], ONE, ONE, old_tx=AGED)
+    np.testing.assert_allclose(steps(adam, state, ONE, 20)[0]["w"], -1, rtol=1e-3)
+
+
+@pytest.mark.parametrize("factory", [gx.adam, inject(gx.adam)], ids=["plain", "injected"])
+def test_a_schedule_that_has_run_out_names_restart(factory):
+    old_tx, tx = (factory(gx.cosine_decay_schedule(*x)) for x in ((1.0, 100), (0.1, 50)))
+    with pytest.warns(MigrationWarning, match=r"Restart\(\)"):
+        assert next_step(old_tx, 100, tx) == pytest.approx(0, abs=1e-7)
+    assert next_step(old_tx, 100, tx, Restart()) == pytest.approx(-0.1, rel=1e-4)
+    assert next_step(old_tx, 100, tx, Restart(25)) == pytest.approx(-0.05, rel=1e-4)
+    assert next_step(old_tx, 25, tx) == pytest.approx(-0.05, rel=1e-4)
+
+
+def test_restart_is_refused_where_one_count_serves_the_schedule_and_the_averages():
+    tx = gx.contrib.prodigy(RAMP)
+    with pytest.raises(SurgeryError, match="inject_hyperparams"):
+        gx.migrate(tx, tx.init(ONE), ONE, ONE, Restart())
+    with pytest.raises(ValueError, match="step"):
+        Restart(-1)
+
+
+@pytest.mark.parametrize("old_shapes_only", [False, True])
+def test_a_copy_under_schedule_free_stays_where_its_weights_are(old_shapes_only):
+    tx, old = gx.contrib.schedule_free_sgd(0.1), {"a": jnp.full(2, 3.0), "r": jnp.arange(2.0)}
+    new = {"a": old["a"], "b": jnp.zeros(2), "r": jnp.array([7.0, 8.0, 1.0])}
+    given = jax.eval_shape(lambda: old) if old_shapes_only else old
+    state = gx.migrate(tx, tx.init(old), given, new, Copy("a", "b"), Take("r", [0, 0, 1]))
+    assert_equal(state.z, new)
+
+
+def test_a_split_of_unlike_columns_keeps_adafactor_s_estimate():
+    tx, params = gx.scale_by_factored_rms(min_dim_size_to_factor=2), {"w": jnp.ones((3, 4))}
+    grads = {"w": jnp.ones((3, 4)) * jnp.array([1, 1, 100, 100])}
+
+    def split(p):
+        return jnp.split(p["w"], 2, 1)
+
+    new, state = gx.graft(tx, tx.update(grads, tx.init(params))[1], params, split)
+    assert_close(tx.update(split(grads), state)[0], new, 0.3)
+
+
+WARM_UP = gx.scale_by_age(gx.linear_schedule(0.0, 1.0, 4))
+
+
+def test_scale_by_age_warms_new_entries_up_and_added_late_leaves_old_ones_alone():
+    plain = gx.sgd(gx.constant_schedule(1.0))
+    tx = gx.chain(plain, WARM_UP)
+    params, state = gx.graft(
+        tx, trained(plain, 9), ONE, lambda p: {"w": jnp.pad(p["w"], ((0, 1), (0, 0)))}
+    )
+    _, state = steps(tx, state, params, 1)
+    params, state = gx.graft(tx, state, params, Reset("w", [0], axis=1))
+    want = [[[0, 1], [0, 1], [0, 0.25]], [[0.25, 1], [0.25, 1], [0.25, 0.5]]]
+    np.testing.assert_array_equal(-steps(tx, state, params, 2)[0]["w"], want)
+
+
+def test_scale_by_age_follows_a_schedule_that_falls():
+    tx = gx.scale_by_age(lambda age: 1 / (1 + age))
+    params, state = gx.graft(tx, trained(tx, 3), ONE, Reset("w", [1]))
+    np.testing.assert_array_equal(steps(tx, state, params, 1)[0]["w"][0], [[0.25, 0.25], [1, 1]])
+
+
+def test_scale_by_age_says_when_the_run_s_age_is_not_known():
+    with pytest.warns(MigrationWarning, match="no step count"):
+        gx.migrate(gx.chain(gx.trace(0.9), WARM_UP), gx.trace(0.9).init(ONE), ONE, ONE)
+
+
+OPTIMIZERS = ["adabelief", "adadelta", "adafactor", "adagrad", "adam", "adamax", "adan", "amsgrad"]
+OPTIMIZERS += ["lion", "nadam", "radam", "rmsprop", "sm3", "yogi", "novograd", "optimistic_adam_v2"]
+OPTIMIZERS += [
+    f"contrib.{name}" for name in ("acprop", "ademamix", "adopt", "soap", "shampoo", "madgrad")
+]
+
+
+@pytest.mark.sample("row-adafactor")
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("shape", [{"w": (2, 2), "new": (2,)}, {"w": (3, 2)}], ids=["leaf", "row"])
+def test_new_entries_step_no_further_than_under_a_fresh_optimizer_or_are_warned_of(name, shape):
+    tx = lookup(gx, name)(0.01)
+    new = {key: jnp.ones(own) for key, own in shape.items()}
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        state = gx.migrate(tx, trained(tx, 2000), ONE, new, gx.surgery.Resize("w"))
+    got, fresh = (steps(tx, s, new, 30)[0] for s in (state, tx.init(new)))
+    got, fresh = (abs(u["new"] if "new" in u else u["w"][:, 2]).max() for u in (got, fresh))
+    assert warned or 0 < got <= 1.5 * fresh
