@@ -48,6 +48,14 @@ def weight_loader(old: Weights) -> Loader:
     return load
 
 
+def _is_pytorch_s(state: Any) -> bool:
+    """Whether this is an optimizer's `state_dict()`, a list of them, or Lightning's checkpoint."""
+    first = state[0] if type(state) in (list, tuple) and state else state
+    return isinstance(first, dict) and (
+        {"state", "param_groups"} <= first.keys() or "optimizer_states" in first
+    )
+
+
 class Held(NamedTuple):
     """A state in memory: the tree, its types, its leaves, and one leaf of each type."""
 
@@ -59,6 +67,11 @@ class Held(NamedTuple):
     @classmethod
     def of(cls, state: OptState) -> "Held":
         """Read a state."""
+        if _is_pytorch_s(state):
+            raise SurgeryError(
+                "The state is a PyTorch optimizer's. Convert it with gx.interop.from_torch(tx, "
+                "model.state_dict(), optimizer.state_dict()), which takes changes too."
+            )
         return cls(state, *Leaves.of(state, "The state"))
 
     def peek(self, number: int) -> float | None:
