@@ -166,6 +166,14 @@ def test_16_bit_rows_are_summed_before_they_are_rounded():
 
 
 @pytest.mark.full
+def test_a_bfloat16_state_works_inside_and_outside():
+    params, tx = make(SHAPES), gx.adam(0.1)
+    want = train(gx.lazy(tx), params)[0]
+    for stored in gx.lazy(gx.store_state(tx, "bfloat16")), gx.store_state(gx.lazy(tx), "bfloat16"):
+        assert_close(train(stored, params)[0], want, 2**-8)
+
+
+@pytest.mark.full
 def test_an_empty_batch_and_one_longer_than_the_table_work():
     tx, table = gx.lazy(gx.sgd(1.0, 0.5)), jnp.zeros(2)
     for indices, want in ([], [0, 0]), ([1, 1, 7, 1, 0, -9], [-1, -3]):

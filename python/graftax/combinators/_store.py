@@ -16,6 +16,7 @@ from graftax._core.factory.link import member
 from graftax._core.factory.recipe import recipe
 from graftax._core.kernel.control import like_state
 from graftax._core.kernel.resharding import is_on_host
+from graftax._core.kernel.rows import SomeRows
 from graftax._core.kernel.settle import settled
 from graftax._core.numerics import widen_narrow
 from graftax._core.state.components import components, kinds_of_leaves
@@ -105,7 +106,8 @@ def store_state(tx: GradientTransformation, dtype: Any) -> GradientTransformatio
             result, new = inner.update(widen_narrow(updates), old, params, extra_args)
             return like_state(new, old)[0], result
 
-        if form == "bfloat16":
+        # A trace cannot return rows.
+        if form == "bfloat16" and SomeRows not in map(type, jax.tree.leaves(updates)):
             with unless_values_are_read():
                 new, result = settled(run, _to_bfloat16, state.draws, streams)
                 return result, StoredState(state.draws + 1, new)
