@@ -171,7 +171,9 @@ def test_a_nan_is_not_hidden():
 
 
 @pytest.mark.sample("adamw", "adafactor-all", "lbfgs", "partition", "contrib.soap")
-@pytest.mark.parametrize("case", [c for c in cases() if "store" not in str(c)], ids=str)
+@pytest.mark.parametrize(
+    "case", [c for c in cases() if c.call.name not in ("store_state", "offloaded")], ids=str
+)
 def test_any_optimizer_keeps_its_types_in_int8(case):
     plain = case.subject()
     subject = Subject(gx.store_state(plain.tx, "int8"), plain.feed, plain.prepare)
