@@ -11,6 +11,8 @@ nav:
   - Tasks:
       - clipping.md
       - freezing.md
+      - graft.md
+      - cookbook.md
       - surgery.md
       - resuming.md
       - sharding.md
@@ -31,6 +33,7 @@ nav:
       - packed.md
       - contract.md
       - performance.md
+      - architecture.md
   - API reference:
       - api/graftax.md
       - api/contrib.md

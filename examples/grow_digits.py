@@ -74,14 +74,18 @@ def main():
     known = y_test < 8
     print(f"Held-out accuracy on 0-7: {accuracy(params, x_test[known], y_test[known]):.1%}\n")
 
-    head = jax.tree.map(lambda *parts: jnp.hstack(parts), params["head"], dense(rng, WIDTH, 2))
-    # The new layer is residual and starts small, so the network still knows what it knew.
-    extra = jax.tree.map(lambda p: p / 100, dense(rng, WIDTH, WIDTH))
-    grown = params | {"head": head, "extra": extra}
-    plan = gx.plan_migration(tx, state, params, grown, gx.surgery.Resize("head"), old_tx=tx)
-    print(plan, end="\n\n", flush=True)
+    classes, extra = dense(rng, WIDTH, 2), dense(rng, WIDTH, WIDTH)
 
-    params, state = train(grown, plan.apply(state), x, y, STEPS_AFTER, rng, "0-9")
+    def grow(p):
+        head = jax.tree.map(lambda *parts: jnp.hstack(parts), p["head"], classes)
+        # The new layer is residual and starts small, so the network still knows what it knew.
+        return p | {"head": head, "extra": jax.tree.map(lambda w: w / 100, extra)}
+
+    plan = gx.plan_migration(tx, state, params, grow(params), grow, old_tx=tx)
+    print(plan, end="\n\n", flush=True)
+    params, state = gx.graft(tx, state, params, grow)
+
+    params, state = train(params, state, x, y, STEPS_AFTER, rng, "0-9")
     score = accuracy(params, x_test, y_test)
     print(f"Held-out accuracy on all ten digits after {gx.step_count(state)} steps: {score:.1%}")
     return score

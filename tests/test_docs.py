@@ -21,7 +21,7 @@ PAGES = [
 MODULES = [m.name for m in pkgutil.walk_packages(gx.__path__, "graftax.")]
 
 
-@pytest.mark.sample("README.md", "surgery.md", "resuming.md")
+@pytest.mark.sample("README.md", "graft.md", "surgery.md", "resuming.md")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_s_examples_run_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
