@@ -415,3 +415,9 @@ def test_edits_graft_sharded_weights_without_gathering_them(mesh):
     assert got[0]["all"].addressable_data(0).shape == (2, 2, 12)
     assert_sharded(got[1], gx.state_shardings(ADAM, got[0]))
     assert_close(got, gx.graft(ADAM, trained(ADAM), whole(), *edits))
+
+
+def test_a_new_weight_that_is_made_like_an_old_one_is_sharded_like_it(mesh):
+    params, state = trained_on(mesh, ADAM)
+    new, state = gx.graft(ADAM, state, params, lambda p: p | {"like": jnp.ones_like(p["w"])})
+    assert_sharded([new["like"], state[0].mu["like"]], [params["w"].sharding] * 2)

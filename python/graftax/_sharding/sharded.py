@@ -1,5 +1,6 @@
 """Make a state directly on a mesh, so that no device ever holds more than its shards."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
@@ -138,6 +139,13 @@ def constrained(x: jax.Array, sharding: NamedSharding) -> Any:
                 retyped(x, auto), NamedSharding(auto, sharding.spec)
             )
     return retyped(x, mesh, _explicit_part(sharding.spec, mesh)) if mesh.explicit_axes else x
+
+
+def entered(mesh: AnyMesh | None) -> contextlib.AbstractContextManager[Any]:
+    """Make a mesh with Explicit axes the current one, which making an array on it needs."""
+    if mesh is not None and mesh.explicit_axes and _is_live(mesh):
+        return jax.set_mesh(mesh)
+    return contextlib.nullcontext()
 
 
 def _is_live(mesh: AnyMesh) -> TypeGuard[Mesh]:

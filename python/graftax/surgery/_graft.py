@@ -5,19 +5,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from graftax._core.align import structure_of
 from graftax._core.numerics import is_inexact, wide_dtype
 from graftax._core.types import GradientTransformation, OptState, Params
-from graftax._layout.leaves import Weights, kind_of
-from graftax._sharding.placement import in_memory, named_sharding, offloaded_to
-from graftax._sharding.sharded import computed_on
+from graftax._layout.leaves import Weights, is_known, kind_of
+from graftax._sharding.placement import in_memory, named_sharding, offloaded_to, placed
+from graftax._sharding.sharded import computed_on, entered
 from graftax.surgery._migration import Held, migration, need_arrays, weight_loader
 from graftax.surgery.change.edits import Edit
 from graftax.surgery.change.lower import Change, Lowering
 from graftax.surgery.change.problems import Problems
 from graftax.surgery.plan.distances import apart
 from graftax.surgery.run import ops
+from graftax.surgery.run.memory import destination
 from graftax.surgery.run.program import Apply, Expr, Load, evaluate, fused, loads
 
 
@@ -97,12 +99,21 @@ def _made(values: Sequence[Expr], before: Weights) -> list[Any]:
     load = weight_loader(before)
     memories = set(map(offloaded_to, before.samples))
     memory = memories.pop() if len(memories) == 1 else None
+    mesh = destination(before.leaves)
+    # A trace does not tell over Auto axes that `zeros_like(w)` is sharded as `w` is.
+    alike = {jnp.shape(x): named_sharding(x) for x in before.leaves} if mesh is not None else {}
+
+    def placed_new(leaf: Any) -> Any:
+        leaf = jnp.asarray(leaf)
+        if isinstance(mesh, Mesh) and is_known(leaf) and not leaf.committed:
+            like = mesh.auto_axes and alike.get(leaf.shape)
+            leaf = placed(leaf, like or NamedSharding(mesh, PartitionSpec()))
+        return in_memory(leaf, memory)
+
     computed = [value for value in values if not isinstance(value, Load)]
     results = evaluate(computed, lambda wanted: in_memory(load(wanted), None))
-    found = [
-        load(x) if isinstance(x, Load) else in_memory(jnp.asarray(next(results)), memory)
-        for x in values
-    ]
+    with entered(mesh):
+        found = [load(x) if isinstance(x, Load) else placed_new(next(results)) for x in values]
     seen: set[int] = set()
     for place, leaf in enumerate(found):
         found[place] = jnp.copy(leaf) if id(leaf) in seen else leaf
