@@ -82,13 +82,10 @@ def writes_annotations(node):
 @pytest.mark.parametrize(
     ("habit", "allowed"),
     [
-        # The first asks about code with made-up arguments. The second only rewords an error.
-        (catches_everything, {"_core.factory.probe", "combinators._packed"}),
+        # The first asks about code with made-up arguments. The others only reword an error.
+        (catches_everything, {"_core.factory.probe", "combinators._packed", "testing._check"}),
         (writes_annotations, set()),
     ],
 )
 def test_a_habit_stays_where_it_is_needed(habit, allowed):
-    below = {
-        name: tree for name, tree in MODULES.items() if LEVEL[part_of(name)] < LEVEL["_layout"]
-    }
-    assert {name for name, tree in below.items() if any(map(habit, ast.walk(tree)))} <= allowed
+    assert {name for name, tree in MODULES.items() if any(map(habit, ast.walk(tree)))} <= allowed

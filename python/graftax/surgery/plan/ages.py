@@ -8,7 +8,8 @@ from graftax._core.state.slots import Axes, Shape
 from graftax._layout.layout import Layout, Unit
 from graftax.surgery.change.nodes import Node, Old
 from graftax.surgery.plan import forecast
-from graftax.surgery.plan.pieces import Follower, Piece, expanded
+from graftax.surgery.plan.follow import Follower
+from graftax.surgery.plan.pieces import Piece, expanded
 from graftax.surgery.plan.sheet import Sheet
 from graftax.surgery.run import ops
 from graftax.surgery.run.program import Apply, Expr

@@ -20,7 +20,8 @@ from graftax.surgery.change.nodes import (
     rewritten,
 )
 from graftax.surgery.change.regions import Uses, product, uses
-from graftax.surgery.plan.pieces import Follower, Piece
+from graftax.surgery.plan.follow import Follower
+from graftax.surgery.plan.pieces import Piece
 from graftax.surgery.run import ops
 from graftax.surgery.run.program import Apply, Const, Expr, Load, ordered
 

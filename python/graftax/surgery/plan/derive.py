@@ -1,0 +1,162 @@
+"""Work out one array of a slot from the old arrays that can go into it."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from graftax._core.numerics import is_inexact, wide_dtype
+from graftax._core.state.components import Keys
+from graftax._core.state.per_axis import per_axis, square_per_axis
+from graftax._core.state.slots import Axes, Shape, Slot
+from graftax._layout.layout import Layout, Unit
+from graftax.surgery.change.nodes import Node, Old
+from graftax.surgery.plan.conversions import Conversions, slot_in_place
+from graftax.surgery.plan.follow import Follower
+from graftax.surgery.plan.pieces import Piece, expanded, summary_of
+from graftax.surgery.plan.sheet import Sheet
+from graftax.surgery.run import ops
+from graftax.surgery.run.program import Apply, Expr, ordered
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """One array of the new state: that of a unit's field for a parameter, at the keys `part`."""
+
+    sheet: Sheet
+    conversions: Conversions
+    unit: Unit
+    field: str
+    param: int
+    part: Keys
+
+    def piece(self, node: Node, arrays: Mapping[Keys, tuple[int, Axes | str]]) -> Piece | None:
+        """What the old state has for it. `arrays` are all those of the slot and the parameter."""
+        sheet, (number, axes) = self.sheet, arrays[self.part]
+        slot = slot_in_place(sheet.new, self.unit, self.field, self.param)
+        shape, dtype = sheet.new.shape(number), working_dtype(sheet.new, number)
+        offered: set[int] = set()
+
+        def start(old: Old) -> list[Piece]:
+            found = list(self._offers(old, dtype))
+            offered.update(source for piece in found for source, _ in piece.sources)
+            return found
+
+        def by_element(old: Old) -> list[Piece]:
+            return expanded(start(old), old.shape, slot)
+
+        follow = Follower(slot, dtype, start, _is_dropped)
+        pieces, piece, summary = follow(node), None, summary_of(slot)
+        # A summary that one input lost would pass for that of fresh entries.
+        pieces = [] if follow.hides_loss else pieces
+        if not isinstance(axes, str):
+            piece = _fitting(slot, pieces, axes, shape, node.shape, len(arrays))
+            whole = (len(axes) == len(node.shape) and None not in axes) or _is_whole(
+                pieces, node.shape
+            )
+            # Failing that, a summary can be estimated for each element, moved, and taken anew.
+            if not piece and summary in ("mean", "max", "min") and (whole or not follow.regrouped):
+                each = Follower(slot, dtype, by_element, _is_dropped)(node)
+                piece = _condensed(each, summary, axes, shape)
+        if slot.derived:
+            same_rank = all(len(x.shape) == len(node.shape) for x in ordered([node]))
+            return piece if piece and piece.intact and same_rank else None
+        for source in offered - {source for source, _ in (piece.sources if piece else ())}:
+            reason = _obstacle(sheet.old.shape(source), axes, shape, follow)
+            sheet.obstacles.setdefault(source, reason)
+        return piece
+
+    def _offers(self, old: Old, dtype: Any) -> Iterator[Piece]:
+        """The arrays that one old parameter has for it."""
+        sheet, unit, slot = self.sheet, self.unit, self.unit.slot(self.field)
+        giver = sheet.pairing.holder(unit, old.param, self.param)
+        if slot.mean_of and not giver:
+            giver = self.conversions.donor(unit, slot.mean_of, old.param, self.param)
+        if not giver or self._loses_basis(giver, old):
+            return
+        # Where a slot has one array for each axis, any of them may end up on this one.
+        by_axis = slot.axes in (per_axis, square_per_axis) or slot.summary in ("max", "min")
+        depth = -1 if by_axis else None
+        alike = (name for name in giver.slots if giver.slot(name).mean_of == slot.mean_of)
+        for name in alike if slot.mean_of else [self.field]:
+            for part, (number, axes) in sheet.old.in_use(giver, name, old.param).items():
+                if isinstance(axes, str):
+                    sheet.obstacles[number] = axes
+                elif part[:depth] == self.part[:depth]:
+                    value: Expr = sheet.read(number)
+                    if sheet.old.kind(number).dtype != dtype:
+                        value = Apply(ops.cast, (value,), (dtype,))
+                    piece = Piece(axes, sheet.old.shape(number), value, frozenset([(number, name)]))
+                    yield self.conversions.converted(
+                        piece, giver, name, unit, self.field, old.param
+                    )
+
+    def _loses_basis(self, giver: Unit, old: Old) -> bool:
+        """Whether the old values only make sense with per-axis matrices that are let go."""
+        sheet, slot = self.sheet, self.unit.slot(self.field)
+        basis = self.field if slot.derived else slot.basis
+        if not basis or len(old.shape) != len(sheet.new.model.shape(self.param)):
+            return False
+        had = len(sheet.old.in_use(giver, basis, old.param))
+        has = len(sheet.new.in_use(self.unit, basis, self.param))
+        # A factor may depend on how many there are.
+        if lost := had > has or (slot.derived and had != has):
+            numbers = giver.slots[self.field].cells(old.param).values()
+            reason = f"it is in the coordinates of {basis} that are let go"
+            sheet.obstacles.update(dict.fromkeys(numbers, reason))
+        return lost
+
+
+def working_dtype(layout: Layout, number: int) -> Any:
+    """The dtype in which an array's pieces are worked on."""
+    if number in layout.scales or layout.holder(number) in layout.scales:
+        return np.dtype(np.float32)
+    dtype = layout.kind(number).dtype
+    return wide_dtype(dtype) if is_inexact(dtype) else dtype
+
+
+def _is_dropped(piece: Piece, fields: frozenset[str]) -> bool:
+    return any(name in fields for _, name in piece.sources)
+
+
+def _is_whole(pieces: list[Piece], param: Shape) -> bool:
+    return len(pieces) == 1 and pieces[0].arranged(tuple(range(len(param))), param) is not None
+
+
+def _fitting(
+    slot: Slot, pieces: list[Piece], axes: Axes, shape: Shape, param: Shape, parts: int
+) -> Piece | None:
+    """The piece that is the wanted array as it is, or as a sum."""
+    summary = summary_of(slot)
+    # Each of several summaries may know what the wanted one does not.
+    if summary in ("max", "min") and len(pieces) != parts:
+        return None
+    if summary == "mean" and len(pieces) > 1 and len(axes) == len(param):
+        return None
+    for piece in pieces:
+        if found := piece.arranged(axes, shape):
+            return found
+    return _condensed(pieces, "sum", axes, shape) if summary == "sum" else None
+
+
+def _condensed(pieces: list[Piece], how: str, axes: Axes, shape: Shape) -> Piece | None:
+    """The summary of the first piece that has the wanted axes, and others once."""
+    for piece in pieces:
+        extra = [i for i, axis in enumerate(piece.axes) if axis is not None and axis not in axes]
+        once = all(piece.axes.count(piece.axes[i]) == 1 for i in extra)
+        if once and (found := piece.reduced(how, extra).arranged(axes, shape)):
+            return found
+    return None
+
+
+def _obstacle(had: Shape, axes: Axes | str, shape: Shape, follow: Follower) -> str:
+    if isinstance(axes, str):
+        return axes
+    if follow.refusal:
+        return follow.refusal
+    if follow.regrouped:
+        return "it is kept by row or column, and an axis is split or merged"
+    if had == shape:
+        return "it cannot be merged or shared out along the stacked axis"
+    return f"its shape {had} cannot become {shape}"
