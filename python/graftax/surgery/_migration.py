@@ -1,7 +1,7 @@
 """From a state in memory to its program, and from that to the new state."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -144,14 +144,15 @@ def migration(
     problems: Problems,
     old_tx: Any,
     strict: bool,
+    started: Callable[..., Start] = Start,
 ) -> Migration:
     """Plan the migration of a state, of which shapes and scalars are read."""
     check_sizes(after)
-    start = Start(tx, after.given)
+    start = started(tx, after.given)
     new = first_layout(start, after.model)
     raw = is_raw(state.stored.outline) and not is_raw(new.stored.outline)
     if raw:
-        first = None if old_tx is None else Start(old_tx, before.given, "old_tx")
+        first = None if old_tx is None else started(old_tx, before.given, "old_tx")
         old = raw_layout(state.tree, state.stored, before.model, first, new.units)
     else:
         old = survey(state.tree, state.stored, before.model)
@@ -161,14 +162,14 @@ def migration(
     source = Source(
         like_new(old, new) if old_tx is None else old,
         state.peek,
-        lambda param: not isinstance(before.leaves[param], jax.ShapeDtypeStruct),
+        lambda param: change.exact or not isinstance(before.leaves[param], jax.ShapeDtypeStruct),
         by_fields=raw and old_tx is None,
         same_optimizer=None if old_tx is None else same_recipe(old_tx, tx),
     )
     result = compiled(source, new, start, change, problems, strict=strict)
     memories: dict[int, str | None] = dict.fromkeys(start.offloaded, HOST)
     away = old_tx is not None and any(map(is_on_host, state.leaves))
-    if away and Start(old_tx, before.given, "old_tx").offloaded:
+    if away and started(old_tx, before.given, "old_tx").offloaded:
         memories = dict.fromkeys(range(len(new.stored))) | memories
     kinds = new.stored.kinds, new.stored.groups
     return Migration(result, start.structure, kinds, (old, new), memories)
