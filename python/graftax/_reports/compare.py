@@ -75,7 +75,8 @@ def _class_mismatches(a: OptState, b: OptState, name_a: str, name_b: str) -> lis
     ]
 
 
-def _report(title: str, differences: Iterable[Difference]) -> Report:
+def report_of(title: str, differences: Iterable[Difference]) -> Report:
+    """A table of differences, in which like paths share a row."""
     kinds: dict[tuple[str, str], list[tuple[str, Any]]] = collections.defaultdict(list)
     for what, path, how in differences:
         kinds[what, how if isinstance(how, str) else ""].append((path, how))
@@ -96,12 +97,12 @@ def _report(title: str, differences: Iterable[Difference]) -> Report:
 def require_none(differences: list[Difference], problem: str, fix: str) -> None:
     """Raise a `SurgeryError` that lists the differences, if there are any."""
     if differences:
-        report = _report(f"{problem}. {fix}", differences)
+        report = report_of(f"{problem}. {fix}", differences)
         raise SurgeryError(report)
 
 
 @jax.jit
-def _distance(a: Array, b: Array) -> Array:
+def distance(a: Array, b: Array) -> Array:
     """The largest difference, or -1 if there is none. NaN equals NaN."""
     if is_key(a.dtype):
         a, b = jax.random.key_data(a), jax.random.key_data(b)
@@ -133,12 +134,12 @@ def diff(a: OptState, b: OptState) -> Report:
     unlike = {path for _, path, _ in found}
     pairs = {p: (x, second[p]) for p, x in first.items() if p not in unlike and x is not second[p]}
     concrete = {p: xs for p, xs in pairs.items() if all(map(is_known, xs))}
-    distances = {path: _distance(*_together(*xs)) for path, xs in concrete.items()}
+    distances = {path: distance(*_together(*xs)) for path, xs in concrete.items()}
     found += [("values", p, d) for p, d in jax.device_get(distances).items() if d != -1]
     title = f"{len(found):,} difference{'s' * (len(found) != 1)}" if found else "No differences"
     if unseen := len(pairs) - len(concrete):
         title += f"; the values of {unseen:,} arrays are not known"
-    return _report(title, found)
+    return report_of(title, found)
 
 
 def check_state(tx: GradientTransformation, state: OptState, params: Params) -> None:

@@ -6,6 +6,7 @@ import functools
 import html
 import itertools
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -51,6 +52,25 @@ class Report:
         table = f"<table><thead>{row(self.header, 'th')}</thead><tbody>{body}</tbody></table>"
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
         return f"<p><b>{html.escape(self.title)}</b></p>{table if self.rows else ''}{notes}"
+
+
+def fitted(report: Report, width: int) -> str:
+    """A report as text of at most that width. Long cells are wrapped, and empty columns go."""
+    used = [i for i in range(len(report.header)) if any(row[i] for row in report.rows)]
+    table = [[row[i] for i in used] for row in (report.header, *report.rows)] if used else []
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    while sum(widths) + 2 * (len(widths) - 1) > width:
+        widths[widths.index(max(widths))] -= 1
+
+    def wrapped(text: str, width: int) -> list[str]:
+        indent = " " * (len(text) - len(text.lstrip()) + 2)
+        return textwrap.wrap(text, width, subsequent_indent=indent, break_on_hyphens=False)
+
+    lines = wrapped(report.title, width)
+    for row in table:
+        for parts in itertools.zip_longest(*map(wrapped, row, widths), fillvalue=""):
+            lines.append("  ".join(map(str.ljust, parts, widths)).rstrip())
+    return "\n".join(lines + [line for note in report.notes for line in wrapped(note, width)])
 
 
 def show_type(leaf: Any) -> str:
