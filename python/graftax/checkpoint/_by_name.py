@@ -1,0 +1,165 @@
+"""Plan a state's migration without its optimizer, going by the names of its fields.
+
+The new state has the old one's fields. Where their names do not tell enough, it asks for `tx`.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from graftax._core.errors import SurgeryError
+from graftax._core.state.components import Keys
+from graftax._core.state.slots import Count, elementwise, per_leaf
+from graftax._layout.fronts import raw_layout
+from graftax._layout.layout import Layout, Unit
+from graftax._layout.leaves import Leaves, Weights
+from graftax._layout.start import Computed, Copied, Filled, Start
+from graftax.checkpoint.formats.contents import Tree
+from graftax.surgery._migration import Held
+from graftax.surgery.change.lower import Change
+from graftax.surgery.change.problems import Problems
+from graftax.surgery.plan.compile import Compiled, Source, compiled
+
+# The slots that start at zero, whatever the optimizer's arguments.
+_FROM_ZERO = {
+    *("trace", "ema", "mu", "nu", "nu_max", "m", "m1", "m2", "n", "v", "v_row", "v_col", "g"),
+    *("exp_avg", "exp_avg_sq", "grad_sum", "grad_sum_sq", "s", "e_g", "e_x", "previous_gradient"),
+    *("acc_grads", "grad_acc", "residual", "found_nan", "born"),
+}
+# RMSProp's `nu` starts at `initial_scale`.
+_FROM_AN_ARGUMENT = "ScaleByRms", "ScaleByRStdDev"
+
+
+def _ask(why: str) -> SurgeryError:
+    return SurgeryError(f"{why} Give the optimizer as tx=.")
+
+
+class _Named(Start):
+    """The first values that names tell. `compiled` asks only for those that it needs."""
+
+    def __init__(self, layout: Layout, root: Keys) -> None:
+        self._layout, self._root = layout, root
+
+    def first_values(self, numbers: Sequence[int]) -> dict[int, Filled | Copied | Computed]:
+        known: dict[int, Filled | Copied | Computed] = {}
+        for unit in self._layout.units:
+            for field, column in unit.slots.items():
+                chosen = field == "nu" and any(name in unit.name for name in _FROM_AN_ARGUMENT)
+                for number, param, _ in column.rows(np.isin(column.numbers, numbers)):
+                    if unit.name and unit.slot(field).copies_params:
+                        known[number] = Copied(param)
+                    elif unit.name and field in _FROM_ZERO and not chosen:
+                        known[number] = Filled(np.zeros((), self._layout.kind(number).dtype))
+            for field, cells in unit.others.items():
+                if isinstance(kind := unit.fields[field], Count):
+                    known |= dict.fromkeys(cells.values(), Filled(np.array(kind.start)))
+        for number in (number for number in numbers if number not in known):
+            path = "/".join((*self._root, self._layout.path(number)))
+            raise _ask(f"The name of {path!r} does not tell which value it starts from.")
+        return {number: known[number] for number in numbers}
+
+
+@dataclasses.dataclass(frozen=True)
+class ByName:
+    """What the new state's shapes follow from.
+
+    Attributes:
+        root: Where the state is in the checkpoint.
+        after: The new parameters.
+        origins: For each of those, the old ones that it comes from.
+        trained: The old parameters that an optimizer was given.
+    """
+
+    root: Keys
+    after: Weights
+    origins: Sequence[Sequence[int]]
+    trained: Sequence[int]
+
+    def planned(
+        self,
+        state: Held,
+        before: Weights,
+        change: Change,
+        problems: Problems,
+        *,
+        same_function: bool,
+        strict: bool,
+    ) -> tuple[Compiled, Any]:
+        """The migration, and the new state's shapes."""
+        old = raw_layout(state.tree, state.stored, before.model)
+        if old.scales or old.spans:
+            raise _ask("The state is stored in 8 bits or in one vector, which names do not tell.")
+        for unit in old.units if same_function else ():
+            if {"mu", "nu"} <= unit.slots.keys():
+                raise _ask(
+                    f"How the moments at {self._path(unit)!r} scale with the weights differs "
+                    "between optimizers that have these fields, such as Adam and Adamax."
+                )
+        slots = {
+            (*unit.keys, field): self._slot(old, unit, field)
+            for unit in old.units
+            for field, column in unit.slots.items()
+            if len(column.numbers) and not unit.others.get(field)
+        }
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state.tree)
+        tree = Tree.of(shapes).with_trees(slots).nested()
+        new = raw_layout(tree, Leaves.of(tree, "The state")[0], self.after.model, likely=old.units)
+        # No argument is known, so what `init` made of one stays.
+        units = tuple(dataclasses.replace(unit, init_only=frozenset()) for unit in new.units)
+        new = dataclasses.replace(new, units=units)
+        source = Source(old, state.peek, lambda _: True, by_fields=True, same_optimizer=True)
+        return compiled(source, new, _Named(new, self.root), change, problems, strict=strict), tree
+
+    def _path(self, unit: Unit, *below: str) -> str:
+        return "/".join((*self.root, *unit.keys, *below))
+
+    def _slot(self, old: Layout, unit: Unit, field: str) -> Tree:
+        """A slot for the new parameters, with None for those that it leaves out."""
+        column, model = unit.slots[field], self.after.model
+        held = set(column.params.tolist())
+        tree = Tree.of(self.after.tree)
+        leaves, lists = dict(tree.leaves), set(tree.lists)
+        for param, origins in enumerate(self.origins):
+            keys, has = model.keys(param), {origin in held for origin in origins}
+            if len(has) > 1 or not (has or held.issuperset(self.trained)):
+                raise _ask(
+                    f"Only some parameters have {self._path(unit, field)!r}, and the checkpoint "
+                    f"does not tell whether {model.path(param)!r} is to be one."
+                )
+            leaves[keys] = None
+            if has != {False}:
+                del leaves[keys]
+                for part, array in self._arrays(old, unit, field, param):
+                    leaves[keys + part] = array
+                    lists |= {keys} if part and part[0].isdecimal() else set()
+        return Tree(leaves, frozenset(lists))
+
+    def _arrays(
+        self, old: Layout, unit: Unit, field: str, param: int
+    ) -> Iterator[tuple[Keys, jax.ShapeDtypeStruct]]:
+        column, slot, (shape, dtype, _) = (
+            unit.slots[field],
+            unit.slot(field),
+            self.after.model.kind(param),
+        )
+        # A new parameter goes by an old one of its dtype, if there is one.
+        alike = (p for p in column.params.tolist() if old.model.kind(p).dtype == dtype)
+        like = next(iter(self.origins[param] or alike), column.params.item(0))
+        kinds = {part: old.kind(number) for part, number in column.cells(like).items()}
+        had, stored = old.model.shape(like), next(iter(kinds.values())).dtype
+        whole = [(part, kind.shape) for part, kind in kinds.items()] == [((), had)]
+        if shape == had:
+            shapes = {part: kind.shape for part, kind in kinds.items()}
+        elif slot.births:
+            shapes = {(str(axis),): shape[axis : axis + 1] for axis in range(max(len(shape), 1))}
+        elif slot.axes is per_leaf or (slot.axes is elementwise and whole):
+            shapes = {(): () if slot.axes is per_leaf else shape}
+        else:
+            raise _ask(
+                f"The name of {self._path(unit, field)!r} does not tell its shape for "
+                f"{self.after.model.path(param)!r}, of shape {shape}."
+            )
+        return ((part, jax.ShapeDtypeStruct(own, stored)) for part, own in shapes.items())

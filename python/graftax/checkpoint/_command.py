@@ -1,0 +1,221 @@
+"""The `graftax` command."""
+
+import argparse
+import contextlib
+import functools
+import importlib.metadata
+import json
+import os
+import runpy
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from graftax._core.errors import SurgeryError, did_you_mean, printable
+from graftax._reports.tables import Report, fitted
+from graftax.checkpoint._describe import Inspection
+from graftax.checkpoint._diff import compared
+from graftax.checkpoint._flags import in_flags, pattern
+from graftax.checkpoint._graft import Job
+from graftax.checkpoint._planning import Options
+from graftax.checkpoint.formats.contents import Progress
+from graftax.checkpoint.formats.paths import needing_extra, opened
+from graftax.surgery.change import edits
+from graftax.surgery.plan.summary import ACTIONS
+
+_WIDTH = 100
+_EXAMPLES = {
+    "inspect": """
+  graftax inspect run/                    the latest step in a manager's folder
+  graftax inspect run/1000 --values       where are the NaNs?
+  graftax inspect model.pt --json | jq .step""",
+    "diff": """
+  graftax diff run/1000 grown/1000        exits with 0 if they are equal, and 1 if not""",
+    "graft": """
+  graftax graft run/ grown/ --change edits.py:grow --dry-run
+  graftax graft run/ mended/ --reset 'layer_{3,4}' --restart
+  graftax graft old/ new/ --rename 'layer_*' 'blocks/*' --optimizer train.py:tx""",
+}
+_CHANGES = {
+    "change": (["FILE.py:NAME"], "a function of the weights, an edit, or a list of those"),
+    "rename": (["OLD", "NEW"], "move weights, and their state"),
+    "reset": (["PATTERN"], "start the state of these weights again"),
+    "drop": (["PATTERN"], "allow the state of these weights to be lost"),
+    "drop-field": (["PATTERN", "FIELD"], "the same, for one field of the state, such as nu"),
+    "restart": ([], "start the schedules again"),
+}
+
+
+class _InOrder(argparse.Action):
+    def __call__(self, parser: Any, options: Any, values: Any, flag: Any = None) -> None:
+        options.changes = [*options.changes, (self.const, values)]
+
+
+def _parser() -> argparse.ArgumentParser:
+    def layout(examples: str) -> dict[str, Any]:
+        epilog = f"examples:{examples}\n\nAny error exits with 2."
+        formatter = functools.partial(argparse.RawDescriptionHelpFormatter, max_help_position=32)
+        return {"epilog": epilog, "formatter_class": formatter, "allow_abbrev": False}
+
+    about = "Look into and change checkpoints that hold an optimizer's state."
+    parser = argparse.ArgumentParser("graftax", None, about, **layout("".join(_EXAMPLES.values())))
+    version = importlib.metadata.version("graftax")
+    parser.add_argument("--version", action="version", version=f"graftax {version}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[Any], int], about: str, *paths: str) -> Any:
+        own = commands.add_parser(name, help=about, description=about, **layout(_EXAMPLES[name]))
+        own.set_defaults(run=run, changes=[])
+        for path in paths:
+            own.add_argument(path, metavar=path.upper())
+        own.add_argument("--json", action="store_true", help="print JSON, for scripts")
+        return own
+
+    inspect = command("inspect", _inspect, "show the step, the rates and each field", "path")
+    inspect.add_argument("--values", action="store_true", help="read all arrays, and find NaNs")
+    command("diff", _diff, "show how two checkpoints differ", "a", "b")
+    graft = command("graft", _graft, "write a changed copy of a checkpoint", "source", "target")
+    changes = graft.add_argument_group("changes, which apply in the order given")
+    for name, (words, about) in _CHANGES.items():
+        takes = {"nargs": len(words), "metavar": tuple(words) or None}
+        changes.add_argument(f"--{name}", action=_InOrder, const=name, help=about, **takes)
+    graft.add_argument("--optimizer", metavar="FILE.py:NAME", help="the optimizer that goes on")
+    graft.add_argument("--old-optimizer", metavar="FILE.py:NAME", help="the one of the source")
+    graft.add_argument("--params", metavar="PATH", help="where the checkpoint has the weights")
+    graft.add_argument("--state", metavar="PATH", help="where it has the optimizer's state")
+    graft.add_argument(
+        "--same-function", action="store_true", help="the new model computes what the old one did"
+    )
+    graft.add_argument("--dry-run", action="store_true", help="show the plan, and write nothing")
+    return parser
+
+
+def main() -> int:
+    """Run the command as a process."""
+    # A training job on this machine may hold the accelerators.
+    jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    return run(sys.argv[1:])
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run the command, and return its exit status."""
+    options = _parser().parse_args(arguments)
+    try:
+        status: int = options.run(options)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 2
+    except KeyboardInterrupt:
+        message = "Stopped. No target was left half written."
+    except (SurgeryError, ModuleNotFoundError) as error:
+        message = in_flags(str(error))
+    except Exception as error:
+        # Mostly the user's own code. Python's status of 1 would say that two checkpoints differ.
+        if os.environ.get("GRAFTAX_TRACEBACK"):
+            traceback.print_exc()
+        own = [
+            x for x in traceback.extract_tb(error.__traceback__) if x.filename in _files(options)
+        ]
+        where = f"{own[-1].filename}, line {own[-1].lineno}: " if own else ""
+        message = f"{where}{type(error).__name__}: {error}"
+    print("graftax:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    return 2
+
+
+def _files(options: Any) -> set[str]:
+    named = [words[0] for name, words in options.changes if name == "change"]
+    named += filter(None, map(vars(options).get, ("optimizer", "old_optimizer")))
+    return {spec.rpartition(":")[0] for spec in named}
+
+
+@contextlib.contextmanager
+def _bar(total: int) -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    with needing_extra():
+        from tqdm import tqdm
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False) as bar:
+        yield bar.update
+
+
+def _show(options: Any, report: Callable[[], Report], data: Callable[[], Any]) -> None:
+    print(json.dumps(data(), indent=2) if options.json else fitted(report(), _WIDTH))
+
+
+def _inspect(options: Any) -> int:
+    found = Inspection(opened(options.path))
+    if options.values:
+        with _bar(found.size) as progress:
+            found.measure(progress)
+    _show(options, found.report, found.as_json)
+    return 0
+
+
+def _diff(options: Any) -> int:
+    a, b = opened(options.a), opened(options.b)
+    with _bar(sum(array.size for array in a.tree.arrays().values())) as progress:
+        report, found = compared(a, b, progress)
+    data = [{"path": path, "what": what, "how": str(how)} for what, path, how in found]
+    _show(options, lambda: report, lambda: {"equal": not found, "differences": data})
+    return int(bool(found))
+
+
+def _graft(options: Any) -> int:
+    run_file = functools.cache(_run_file)
+
+    def named(spec: str) -> Any:
+        file, _, name = spec.rpartition(":")
+        if not os.path.isfile(file):
+            raise SurgeryError(f"{spec!r} must be FILE.py:NAME, with a file that exists.")
+        if name not in (found := run_file(file)):
+            raise SurgeryError(f"{file!r} defines no {name!r}.{did_you_mean(name, found)}")
+        return found[name]
+
+    def optimizer(spec: str | None) -> Any:
+        found = None if spec is None else named(spec)
+        return found() if callable(found) and not hasattr(found, "init") else found
+
+    makers: dict[str, Callable[..., Any]] = {
+        "change": named,
+        "rename": lambda old, new: edits.Rename(pattern(old), pattern(new)),
+        "reset": lambda path: edits.Reset(pattern(path)),
+        "drop": lambda path: edits.Drop(pattern(path)),
+        "drop-field": lambda path, field: edits.Drop(pattern(path), fields=field),
+        "restart": edits.Restart,
+    }
+    made = [makers[name](*words) for name, words in options.changes]
+    changes = [x for each in made for x in (each if isinstance(each, list | tuple) else [each])]
+    tx, old_tx = optimizer(options.optimizer), optimizer(options.old_optimizer)
+    wanted = Options(changes, tx, old_tx, options.same_function, strict=True)
+    job = Job(options.source, options.target, options.params, options.state, wanted)
+    if not options.dry_run:
+        with _bar(job.size) as progress:
+            job.write(progress)
+    notes = [in_flags(note) for note in job.plan.notes if note not in job.warnings]
+    said = list(map(in_flags, job.warnings))
+    end = "Nothing was written." if options.dry_run else f"Wrote {options.target}"
+    data = {"written": not options.dry_run, "notes": notes, "warnings": said}
+    _show(
+        options,
+        lambda: job.summary.report([*notes, end]),
+        lambda: data | {action: getattr(job.plan, action) for action in ACTIONS},
+    )
+    for message in said:
+        print("graftax: warning:", printable(message), file=sys.stderr)
+    return 0
+
+
+def _run_file(file: str) -> dict[str, Any]:
+    """What a file defines. It may import its neighbours, and what it prints is not our output."""
+    sys.path.insert(0, os.path.dirname(os.path.abspath(file)))
+    with contextlib.redirect_stdout(sys.stderr):
+        return runpy.run_path(file)

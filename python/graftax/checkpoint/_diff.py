@@ -1,0 +1,78 @@
+"""Say how two checkpoints differ."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from graftax._reports.compare import Difference, by_path, distance, mismatches, report_of
+from graftax._reports.tables import Report
+from graftax._reports.values import exactly
+from graftax.checkpoint.formats.contents import PIECE, Array, Contents, Progress, Tree, reading
+from graftax.checkpoint.formats.paths import opened
+
+
+def diff(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Report:
+    """Report how two checkpoints differ in paths, shapes, dtypes and values.
+
+    They are read in pieces, and may have different formats. Within one format, JSON items, other
+    files and custom metadata are compared too. Shardings and times are not. The report is false
+    if nothing differs.
+
+    Raises:
+        SurgeryError: A checkpoint cannot be read.
+    """
+    return compared(opened(a), opened(b), lambda _: None)[0]
+
+
+def compared(a: Contents, b: Contents, progress: Progress) -> tuple[Report, list[Difference]]:
+    """The report for two checkpoints that are open, and each difference."""
+    first, second = by_path(*(Tree(dict(x.tree.arrays())).nested() for x in (a, b)))
+    found = mismatches(first, second, "a", "b")
+    unlike = {path for _, path, _ in found}
+    for path in (path for path in first if path not in unlike):
+        distances = []
+        for x, y in _pairs(first[path], second[path]):
+            if x.tobytes() != y.tobytes():
+                with exactly(x):
+                    distances.append(float(distance(x, y)))
+            progress(x.nbytes)
+        if (largest := np.max(distances, initial=-1)) != -1:
+            found.append(("values", path, largest))
+    ours, theirs = _others(a), _others(b)
+    for what, path in sorted(ours.keys() | theirs.keys()) if a.format == b.format else ():
+        if (what, path) not in ours or (what, path) not in theirs:
+            found.append((f"only in {'a' if (what, path) in ours else 'b'}", path, what))
+        elif not (_same_bytes if what == "file" else _same)(ours[what, path], theirs[what, path]):
+            found.append((what, path, "differs"))
+    title = f"{len(found):,} difference{'s' * (len(found) != 1)}" if found else "No differences"
+    return report_of(title, found), found
+
+
+def _pairs(a: Array, b: Array) -> Iterator[tuple[Any, Any]]:
+    """The same parts of two arrays. The one in larger chunks leads, as it is read in order."""
+    if a.chunk == b.chunk:
+        return ((x, y) for (_, x), (_, y) in zip(a.pieces(), b.pieces(), strict=True))
+    a, b = sorted((a, b), key=lambda array: -array.seek_cost)
+    return ((piece, b.part(index)) for index, piece in a.pieces())
+
+
+def _others(contents: Contents) -> dict[tuple[str, str], Any]:
+    texts = {k: x for k, x in contents.tree.leaves.items() if isinstance(x, str)}
+    found = {("text", "/".join(keys)): text for keys, text in texts.items()}
+    found |= {("file", "/".join(keys)): file for keys, file in contents.files.items()}
+    return found | {("metadata", key): value for key, value in contents.metadata.items()}
+
+
+def _same(a: Any, b: Any) -> bool:
+    # By their spelling, so that NaN equals NaN.
+    return bool(a == b) or repr(a) == repr(b)
+
+
+def _same_bytes(a: Any, b: Any) -> bool:
+    with reading(f"{str(a)!r} or {str(b)!r}"), a.open("rb") as first, b.open("rb") as second:
+        while (data := first.read(PIECE)) == second.read(PIECE):
+            if not data:
+                return True
+    return False

@@ -1,0 +1,221 @@
+"""Find the optimizer's state, the weights, and the trees that mirror those, in a checkpoint."""
+
+import collections
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from graftax._core.errors import SurgeryError, did_you_mean, first_few
+from graftax._core.state.components import Keys
+from graftax._core.state.raw import all_in_variables, nested
+from graftax._core.state.slots import Count, Declaration, Global, Slot, declarations
+from graftax._layout.fronts import plain_layout
+from graftax._layout.layout import Layout
+from graftax._layout.leaves import Leaves
+from graftax.checkpoint.formats.contents import Array, Tree
+
+_STATES = "opt_state", "optimizer_state"
+_AVERAGE = re.compile("(?<![a-z])(ema|avg|average|averaged|slow|swa)(?![a-z])")
+_WEIGHTS = "params", "model", "weights", "fast"
+
+
+class Parts(NamedTuple):
+    """Where things are.
+
+    Attributes:
+        params: The weights.
+        state: The optimizer's state, if there is one.
+        mirrors: The other trees that have the weights' paths and shapes.
+        variables: Each array is the `value` of a saved NNX variable.
+    """
+
+    params: Keys
+    state: Keys | None
+    mirrors: tuple[Keys, ...]
+    variables: bool
+
+
+def unwrapped(tree: Tree) -> Tree:
+    """Without the `value` that a saved NNX variable adds to its array's path."""
+    children = collections.Counter(
+        parent for parent, _ in {(k[:i], k[i]) for k in tree.leaves for i in range(len(k))}
+    )
+    alone = {k for k in tree.leaves if k[-1:] == ("value",) and children[k[:-1]] == 1}
+    return Tree({k[:-1] if k in alone else k: x for k, x in tree.leaves.items()}, tree.lists)
+
+
+def _branches(node: Any, keys: Keys = ()) -> Iterator[tuple[Keys, dict[str, Any]]]:
+    if type(node) is dict:
+        yield keys, node
+        for key, child in node.items():
+            yield from _branches(child, (*keys, key))
+
+
+def _arrays(tree: Tree) -> Any:
+    arrays = tree.arrays()
+    return nested(list(arrays), list(arrays.values()))
+
+
+def _fits(node: Mapping[str, Any], declared: Declaration) -> bool:
+    """Whether a node is an instance of a state class, beyond a name that a layer could have."""
+    fields = declared.fields
+    if not node.keys() <= fields.keys():
+        return False
+    for name, kind in fields.items():
+        leaf = node.get(name)
+        if isinstance(kind, Count) and not (isinstance(leaf, Array) and leaf.dtype.kind in "iu"):
+            return False
+        if isinstance(kind, Slot) and leaf is None:
+            return False
+    if len(node) > 1:
+        return 2 * len(node) > len(fields)
+    (name,) = node
+    return name.startswith("inner_") or (len(fields) == 1 and not isinstance(fields[name], Global))
+
+
+def states_in(tree: Tree) -> list[Keys]:
+    """The places of optimizers' states. One without arrays counts if it has the usual name."""
+    known, found = declarations(), {}
+
+    def visit(node: Any, keys: Keys) -> bool:
+        if type(node) is not dict or not node:
+            return False
+        if any(_fits(node, declared) for declared in known):
+            found[keys] = node.keys() == {"count"}
+            return True
+        below = [visit(child, (*keys, key)) for key, child in node.items()]
+        # A chain, whose links may be of unknown classes.
+        if all(below) or (any(below) and keys and all(map(str.isdecimal, node))):
+            inner = [found.pop(own) for own in list(found) if own[: len(keys)] == keys]
+            found[keys] = all(inner)
+        return keys in found
+
+    visit(_arrays(unwrapped(tree)), ())
+    named = {
+        keys[: min(map(keys.index, names)) + 1]: None
+        for keys in tree.leaves
+        if (names := set(keys).intersection(_STATES))
+    }
+    # A lone `count` may be anything's.
+    rest = [k for k in found if not (found[k] and k) and not any(_nest(k, n) for n in named)]
+    return [*named, *rest]
+
+
+def _nest(a: Keys, b: Keys) -> bool:
+    return a[: len(b)] == b[: len(a)]
+
+
+def layout_of(state: Tree) -> tuple[Layout, list[Array]]:
+    """The layout of a state without its parameters, and its arrays in order."""
+    shapes = jax.tree.map(Array.abstract, arrays := _arrays(state))
+    stored, leaves, _ = Leaves.of(shapes, "The state")
+    return plain_layout(shapes, stored, leaves), jax.tree.leaves(arrays)
+
+
+def _at(node: Any, keys: Keys) -> Any:
+    """The node at some keys, or the array on the way there, or None."""
+    for key in keys:
+        if type(node) is not dict:
+            break
+        node = node.get(key)
+    return node
+
+
+def slot_keys(state: Tree) -> set[Keys]:
+    """The keys below the state's slots: each a parameter's, and perhaps more for a part."""
+    return {
+        keys
+        for unit in layout_of(state)[0].units
+        for field, cells in unit.others.items()
+        if isinstance(unit.fields[field], Slot)
+        for keys in cells
+        if keys
+    }
+
+
+def parts_of(tree: Tree, params: str | None, state: str | None) -> Parts:
+    """Find what is not given, if there is no doubt."""
+    found = states_in(tree)
+    states = found if state is None else [_located(tree, state, "state")]
+    if len(states) > 1:
+        raise _doubt("several optimizers' states", "state", states)
+    others = [keys for keys in found if not _nest(keys, states[0])]
+    # Within the same chain, a link that was not asked for holds no weights either.
+    beside = [*states, *(keys for keys in found if keys)]
+    rest = unwrapped(tree.with_trees({root: Tree({}) for root in beside}))
+    slots = slot_keys(unwrapped(tree.below(states[0]))) if states else set()
+    branches = dict(_branches(_arrays(rest)))
+    if params is None:
+        root = _weights(branches, slots, bool(states))
+    else:
+        root = _located(tree, params, "params")
+        root += ("fast",) * (branches.get(root, {}).keys() == {"fast", "slow"})
+    if states and _nest(root, states[0]):
+        raise SurgeryError(
+            f"The weights, at {'/'.join(root)!r}, and the state, at {'/'.join(states[0])!r}, must "
+            "be two trees of the checkpoint, and neither within the other."
+        )
+
+    weights, mirrors = rest.below(root).arrays(), []
+    tops = {key for keys in weights for key in keys[:1]}
+    for keys, node in branches.items():
+        if _nest(keys, root) or not node.keys() <= tops:
+            continue
+        own = rest.below(keys).arrays()
+        alike = all(k in weights and x.shape == weights[k].shape for k, x in own.items())
+        if alike and (len(own) == len(weights) or (slots and _holds(node, slots))):
+            mirrors.append(keys)
+    # Where there are several optimizers, a tree like the weights may be another one's model.
+    if others:
+        mirrors = [keys for keys in mirrors if _AVERAGE.search("/".join(keys))]
+    moments = {n for d in declarations() for n, k in d.fields.items() if getattr(k, "degree", 0)}
+    for keys in (keys for keys in mirrors if keys[-1] in moments - {"ema"}):
+        raise SurgeryError(
+            f"{'/'.join(keys)!r} has the weights' shapes, and the name of an optimizer's slot. It "
+            f"must not be changed as weights are. Give the state, as in "
+            f"state={'/'.join(keys[:-1] or keys)!r}, and the optimizer as tx=."
+        )
+    wrapped = all_in_variables([k for x in (root, *states) for k in tree.below(x).arrays()])
+    return Parts(root, states[0] if states else None, tuple(mirrors), wrapped)
+
+
+def _holds(node: Any, slots: Collection[Keys]) -> bool:
+    return all(isinstance(_at(node, keys), Array) for keys in slots)
+
+
+def _weights(branches: Mapping[Keys, Any], slots: Collection[Keys], has_state: bool) -> Keys:
+    if slots:
+        found = [keys for keys, node in branches.items() if _holds(node, slots)]
+    else:
+        found = [keys for keys in branches if keys[-1:] == ("params",)]
+        found = [keys for keys in found if not any(keys[:i] in found for i in range(len(keys)))]
+        found = found or ([(k,) for k in _WEIGHTS if (k,) in branches] if has_state else [()])
+    if len(found) > 1:
+        shared = int(np.argmin([len(set(column)) == 1 for column in zip(*found, strict=False)]))
+        usual = [keys for keys in found if set(keys[shared : shared + 1]) & set(_WEIGHTS)]
+        if len(usual) != 1:
+            raise _doubt("several trees that could be the weights", "params", found)
+        found = usual
+    if not found:
+        raise SurgeryError(
+            "No tree of the checkpoint has the paths of the optimizer's slots, so the weights "
+            "were not found. If it holds them, give their path as params=."
+        )
+    return found[0]
+
+
+def _doubt(what: str, argument: str, found: Sequence[Keys]) -> SurgeryError:
+    ways = first_few([f"{argument}={'/'.join(keys)!r}" for keys in found])
+    return SurgeryError(f"The checkpoint has {what}. Give one of these: {ways}")
+
+
+def _located(tree: Tree, path: str, argument: str) -> Keys:
+    places = {"/".join(k[:i]): k[:i] for k in tree.leaves for i in range(len(k) + 1)}
+    if (keys := places.get(path.strip("/"))) is None:
+        tops = first_few(sorted({repr(keys[0]) for keys in tree.leaves if keys}))
+        hint = did_you_mean(path, places) or f" It has {tops}."
+        raise SurgeryError(f"The checkpoint has nothing at {argument}={path!r}.{hint}")
+    return keys

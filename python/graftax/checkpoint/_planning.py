@@ -1,0 +1,304 @@
+"""From a checkpoint's shapes and some changes to an expression for each array of the target."""
+
+import collections
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from graftax._core.errors import SurgeryError
+from graftax._core.numerics import is_inexact
+from graftax._core.state.components import Keys
+from graftax._core.types import OptState, PyTree
+from graftax._layout.leaves import Weights, is_key, kind_of
+from graftax._layout.start import Start
+from graftax._native import leaves_with_keys
+from graftax.checkpoint._by_name import ByName
+from graftax.checkpoint._mirrors import mirrored, rewired, slow
+from graftax.checkpoint._parts import Parts, slot_keys, unwrapped
+from graftax.checkpoint.formats.contents import Array, Contents, Planned, Tree
+from graftax.combinators._lookahead import LookaheadParams
+from graftax.surgery._migration import Held, migration
+from graftax.surgery.change.lower import Lowering
+from graftax.surgery.change.nodes import reads
+from graftax.surgery.change.problems import Problems
+from graftax.surgery.plan.compile import Compiled
+from graftax.surgery.plan.summary import ACTIONS, Entry
+from graftax.surgery.run.program import Expr, Load, Loader, evaluate, loads, verdicts
+
+
+class Options(NamedTuple):
+    """The arguments of `graft` that say what to do."""
+
+    changes: Sequence[Any]
+    tx: Any
+    old_tx: Any
+    same_function: bool
+    strict: bool
+
+
+class _Partial(Start):
+    """`init` on the parameters that are trained. A model's tree may also hold its statistics."""
+
+    def __init__(self, without: Collection[int], *arguments: Any) -> None:
+        self._without = without
+        super().__init__(*arguments)
+
+    def init(self, leaves: Any) -> OptState:
+        return super().init([None if i in self._without else x for i, x in enumerate(leaves)])
+
+
+class Planning:
+    """Plans a graft. Only scalars are read, and the weights that a change picks others by.
+
+    Attributes:
+        tree: The target. Its arrays are the source's, or `Planned`.
+        values: The expression of each planned array, for `load`.
+        entries: The arrays under each action of a plan.
+        notes: What else there is to know.
+        warnings: What to warn of.
+    """
+
+    def __init__(self, source: Contents, parts: Parts, options: Options) -> None:
+        self._source, self._parts, self._options = source, parts, options
+        self._arrays: dict[str, list[Array]] = {"old": [], "state": []}
+        self._trees: dict[Keys, Tree] = {}
+        self.values: dict[Keys, Expr] = {}
+        self.entries: dict[str, list[Entry]] = {action: [] for action in ACTIONS}
+        self.notes: list[str] = list(source.notes)
+        self.warnings: list[str] = []
+
+        weights = self._part(parts.params)
+        self._before = Weights.of(_shapes(weights))
+        self._arrays["old"] = jax.tree.leaves(weights.nested())
+        self._wide = any(
+            x.shape and x.dtype in (np.float64, np.complex128) for x in self._arrays["old"]
+        )
+        with self.computing():
+            self._problems = Problems()
+            lowering = self._lowered(self._before, self._problems, self.load)
+            like, self._new = lowering.made()
+            self._after = Weights.of(like, "The change's result")
+            self._change = lowering.finish(self._after.model)
+            self._weights(parts.params, like, self._new)
+            for root in parts.mirrors:
+                self._mirror(root)
+            if options.tx is None and options.old_tx is not None:
+                raise SurgeryError("old_tx is the optimizer that ends. Give the next as tx=.")
+            if parts.state is not None:
+                self._state(parts.state)
+            elif options.tx is not None:
+                raise SurgeryError(
+                    "No optimizer's state was found in the checkpoint. Give its path as state=."
+                )
+            else:
+                if options.strict:
+                    self._problems.raise_any()
+                self.notes += ["No optimizer's state was found.", *self._problems.lines()]
+        self.tree = source.tree.with_trees(self._trees)
+        rest = source.tree.with_trees(dict.fromkeys(self._trees, Tree({})))
+        self.entries["kept"] += (Entry("/".join(k), x.size, "") for k, x in rest.arrays().items())
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """The context for all arithmetic: with 64 bits if the weights have them."""
+        with jax.enable_x64(True) if self._wide else contextlib.nullcontext():
+            yield
+
+    def array(self, wanted: Load) -> Array:
+        """The source's array that an expression reads."""
+        return self._arrays[wanted.source][wanted.number]
+
+    def load(self, wanted: Load) -> jax.Array:
+        """Its values."""
+        values = self.array(wanted).read()
+        narrow = jax.dtypes.canonicalize_dtype(values.dtype)
+        narrowed = values.dtype.kind in "iu" and narrow != values.dtype
+        if narrowed and not np.array_equal(values.astype(narrow), values):
+            raise SurgeryError("An array's integers need 64 bits. Set JAX_ENABLE_X64=1.")
+        return jax.device_put(values, may_alias=True)  # type: ignore[no-any-return]
+
+    def _part(self, root: Keys) -> Tree:
+        tree = self._source.tree.below(root)
+        return unwrapped(tree) if self._parts.variables else tree
+
+    def _lowered(self, weights: Weights, problems: Problems, load: Loader) -> Lowering:
+        changes, same = self._options.changes, self._options.same_function
+        return Lowering(weights, changes, problems, load, exact=True, same_function=same)
+
+    def _place(self, root: Keys, tree: Tree, values: dict[Keys, Expr]) -> dict[Keys, Expr]:
+        """Put a tree of shapes into the target. Returns the expressions by their keys there."""
+        leaves, found, old = {}, {}, self._source.tree.leaves
+        for keys, leaf in tree.leaves.items():
+            if (value := values.get(keys)) is None:
+                leaves[keys] = leaf
+                continue
+            keys += ("value",) * self._parts.variables
+            found[root + keys] = value
+            if isinstance(value, Load):
+                leaves[keys] = self.array(value)
+                continue
+            like = old.get(root + keys)
+            if not isinstance(like, Array):
+                like = max(map(self.array, loads([value])), key=lambda x: x.size, default=None)
+            leaf = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf.dtype) else leaf
+            leaves[keys], self.values[root + keys] = Planned(leaf.shape, leaf.dtype, like), value
+        self._trees[root] = Tree(leaves, tree.lists)
+        return found
+
+    def _weights(self, root: Keys, like: PyTree, values: Sequence[Expr | None]) -> None:
+        """Place a tree of weights, without those whose value is None."""
+        pairs = dict(zip(leaves_with_keys(like)[0], values, strict=True))
+        tree = Tree.of(like)
+        for keys in (keys for keys, value in pairs.items() if value is None):
+            del tree.leaves[keys]
+        placed = self._place(root, tree, {k: x for k, x in pairs.items() if x is not None})
+        old = {x: "/".join(root + k) for k, x in self._source.tree.below(root).arrays().items()}
+        for keys, value in placed.items():
+            array, path = self._trees[root].leaves[keys[len(root) :]], "/".join(keys)
+            if isinstance(value, Load):
+                had = old.get(array)
+                action, detail = ("kept", "") if had == path else ("moved", f"from {had}")
+            elif not loads([value]):
+                action, detail = "fresh", ""
+            elif array.like.shape != array.shape:
+                action, detail = "resized", f"{array.like.shape} to {array.shape}"
+            else:
+                action, detail = "converted", ""
+            self.entries[action].append(Entry(path, array.size, detail))
+        read = set(map(self.array, loads(placed.values())))
+        self.entries["dropped"] += (Entry(p, x.size, "") for x, p in old.items() if x not in read)
+
+    def _is_slow(self, root: Keys) -> bool:
+        return root[-1] == "slow" and (*root[:-1], "fast") == self._parts.params
+
+    def _mirror(self, root: Keys) -> None:
+        theirs, model = self._part(root).arrays(), self._before.model
+        arrays, shapes = {}, list(self._before.leaves)
+        for param in (p for p in range(len(model)) if model.keys(p) in theirs):
+            arrays[param] = Load("old", len(self._arrays["old"]))
+            self._arrays["old"].append(theirs[model.keys(param)])
+            shapes[param] = theirs[model.keys(param)].abstract()
+        like, values = self._after.tree, self._new
+        if self._is_slow(root):
+            kinds = map(kind_of, self._after.leaves)
+            each = enumerate(zip(values, kinds, strict=True))
+            self._weights(root, like, [slow(self._change, p, *x, arrays) for p, x in each])
+            return
+        if shapes != self._before.leaves:
+            tree = jax.tree.unflatten(jax.tree.structure(self._before.tree), shapes)
+
+            def load(wanted: Load) -> jax.Array:
+                return self.load(wanted).astype(shapes[wanted.number].dtype)
+
+            like, values = self._lowered(Weights.of(tree), Problems(), load).made()
+        # An average may leave out what is not trained.
+        has = [not (read := loads([x])) or any(y.number in arrays for y in read) for x in values]
+        values = mirrored(self._new, values, arrays)
+        self._weights(root, like, [x if own else None for x, own in zip(values, has, strict=True)])
+        self.notes.append(f"{'/'.join(root)!r} mirrors the weights, and is changed as they are.")
+
+    def _origins(self) -> list[Sequence[int]]:
+        """For each new parameter, the old ones that it comes from or takes the place of."""
+        before, after, change = self._before.model, self._after.model, self._change
+        places = {before.keys(param): [param] for param in range(len(before))}
+        found: list[Sequence[int]] = []
+        for param, value in enumerate(self._new):
+            if param in change.nodes:
+                found.append(sorted(reads(change.nodes[param])))
+            elif (old := value.number if isinstance(value, Load) else change.kept.item(param)) >= 0:
+                found.append([old])
+            else:
+                found.append(places.get(after.keys(param), []))
+        return found
+
+    def _state(self, root: Keys) -> None:
+        old, options, model = self._part(root), self._options, self._before.model
+        self._arrays["state"] = jax.tree.leaves(old.nested())
+        held = Held.of(_shapes(old, scalars=True))
+        empties = [leaf for leaf in old.leaves.values() if not isinstance(leaf, Array)]
+        # NNX and Flax's state dicts save a chain as a dict, and NNX nothing that has no array.
+        as_dicts = (
+            any(
+                key == "0" and keys[:i] not in old.lists
+                for keys in old.leaves
+                for i, key in enumerate(keys)
+            )
+            and not old.lists
+        )
+        bare = self._parts.variables or (as_dicts and not empties)
+        slots = {keys[:i] for keys in slot_keys(old) for i in range(len(keys) + 1)}
+        # Elsewhere, a parameter that has no slot is frozen, and the optimizer knows of it.
+        unseen = bool(slots) and (
+            self._parts.variables or (bare and self._source.format == "Orbax")
+        )
+        without = {
+            param
+            for param in range(len(model))
+            if model.keys(param) not in slots
+            and (unseen or not is_inexact(model.kind(param).dtype))
+        }
+        origins = self._origins()
+        if options.tx is None:
+            trained = [param for param in range(len(model)) if param not in without]
+            compiled, new = ByName(root, self._after, origins, trained).planned(
+                held,
+                self._before,
+                self._change,
+                self._problems,
+                same_function=options.same_function,
+                strict=options.strict,
+            )
+        else:
+            new_without = {p for p, own in enumerate(origins) if own and without.issuperset(own)}
+            compiled, new = self._migrated(held, {"tx": new_without, "old_tx": without})
+
+        program, tree = compiled.program, Tree.of(new)
+        roots = rewired(program.roots(), self._new_weight)
+        made = dict(zip((step.number for step in program.steps), roots, strict=False))
+        values = {
+            keys: made.get(number) or Load("state", program.kept.item(number))
+            for number, keys in enumerate(leaves_with_keys(new)[0])
+        }
+        if bare:
+            tree = Tree({keys: leaf for keys, leaf in tree.leaves.items() if keys in values})
+        elif as_dicts:
+            empty = collections.Counter(map(type, empties)).most_common(1)[0][0]
+            tree = Tree({k: x if k in values else empty() for k, x in tree.leaves.items()})
+        self._place(root, tree, values)
+        for action, entries in compiled.summary.entries.items():
+            self.entries[action] += (x._replace(path="/".join((*root, x.path))) for x in entries)
+        self.warnings = verdicts(program.checks, evaluate(roots[len(made) :], self.load))
+        self.notes += [
+            note for note in compiled.notes if options.tx is not None or "old_tx" not in note
+        ]
+        if options.tx is None and made:
+            self.notes.append("Fields were known by their names, as no optimizer was given.")
+
+    def _new_weight(self, node: Expr) -> Expr | None:
+        return self._new[node.number] if isinstance(node, Load) and node.source == "new" else None
+
+    def _migrated(self, held: Held, without: dict[str, set[int]]) -> tuple[Compiled, OptState]:
+        """The migration to the state of `tx`, and that state's shapes."""
+        before, after, options = self._before, self._after, self._options
+        if any(map(self._is_slow, self._parts.mirrors)):
+            before, after = (Weights.of(LookaheadParams(x.tree, x.tree)) for x in (before, after))
+        starts: dict[str, Start] = {}
+
+        def started(tx: Any, params: PyTree, name: str = "tx") -> Start:
+            return starts.setdefault(name, _Partial(without[name], tx, params, name))
+
+        arguments = self._change, self._problems, options.old_tx, options.strict, started
+        made = migration(options.tx, held, before, after, *arguments)
+        return made.compiled, starts["tx"].state
+
+
+def _shapes(tree: Tree, *, scalars: bool = False) -> PyTree:
+    def shape(leaf: Any) -> Any:
+        if not isinstance(leaf, Array):
+            return leaf
+        return leaf.read() if scalars and not leaf.shape else leaf.abstract()
+
+    return tree.mapped(shape).nested()

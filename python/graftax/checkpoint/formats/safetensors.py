@@ -1,0 +1,207 @@
+"""safetensors: one file, or a folder of files and of shards with an index.
+
+The library checks each file, read or written. It would hold a whole file in memory, so the bytes
+are moved here.
+"""
+
+import collections
+import contextlib
+import json
+import os
+import pathlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from graftax._core.errors import SurgeryError, first_few
+from graftax._core.state.components import Keys
+from graftax.checkpoint.formats.contents import (
+    Array,
+    Contents,
+    Index,
+    Planned,
+    Progress,
+    Put,
+    Tree,
+    copy_files,
+    files_in,
+    reading,
+)
+from graftax.checkpoint.formats.paths import INDEX, is_remote, no_checkpoint
+
+_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+_CODES = {name: code for code, name in _DTYPES.items()}
+
+
+class _Tensor(Array):
+    def __init__(self, path: pathlib.Path, start: int, entry: dict[str, Any]) -> None:
+        if entry["dtype"] not in _DTYPES:
+            raise SurgeryError(f"{str(path)!r} has the dtype {entry['dtype']}, which JAX lacks.")
+        super().__init__(entry["shape"], jnp.dtype(_DTYPES[entry["dtype"]]))
+        self.path, self._start = path, start + entry["data_offsets"][0]
+
+    def part(self, index: Index) -> np.ndarray[Any, Any]:
+        # A map that is closed again leaves no pages in this process.
+        with reading(repr(str(self.path))):
+            data = np.memmap(self.path, np.uint8, "r", self._start, (self.size,))
+            return np.array(data.view(self.dtype).reshape(self.shape)[index])
+
+
+def _header(path: pathlib.Path) -> tuple[dict[str, _Tensor], dict[str, str]]:
+    with reading(repr(str(path)), safetensors.SafetensorError):
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+            header = json.loads(file.read(length := int.from_bytes(file.read(8), "little")))
+        metadata = header.pop("__metadata__", None) or {}
+        return {name: _Tensor(path, 8 + length, x) for name, x in header.items()}, metadata
+
+
+class _Item:
+    """One file, or the shards of one index."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        self.path, self.index, names = path, None, [path.name]
+        if path.name.endswith(INDEX):
+            with reading(repr(str(path))):
+                self.index = json.loads(path.read_bytes())
+                names = sorted(set(self.index["weight_map"].values()))
+                if outside := [name for name in names if pathlib.Path(name).name != name]:
+                    raise SurgeryError(f"{str(path)!r} names {outside[0]!r}, outside its folder.")
+        self.shards: dict[str, dict[str, str]] = {}
+        tensors: dict[str, _Tensor] = {}
+        for name in names:
+            found, self.shards[name] = _header(path.parent / name)
+            if twice := sorted(found.keys() & tensors.keys()):
+                raise SurgeryError(f"Two shards of {str(path)!r} hold {twice[0]!r}.")
+            tensors |= found
+        held = {name: tensor.path.name for name, tensor in tensors.items()}
+        if self.index and (odd := held.items() ^ self.index["weight_map"].items()):
+            raise SurgeryError(
+                f"{str(path)!r} and its shards disagree about "
+                f"{first_few(sorted({repr(name) for name, _ in odd}))}."
+            )
+        self.separator = "/" if any("/" in name for name in tensors) else "."
+        leaves = {tuple(name.split(self.separator)): x for name, x in sorted(tensors.items())}
+        # With both `a` and `a.b`, the names are no paths.
+        if any(keys[:i] in leaves for keys in leaves for i in range(len(keys))):
+            leaves = {(name,): tensor for name, tensor in sorted(tensors.items())}
+        self.tree = Tree(dict(leaves))
+
+    def shard_of(self, array: Array) -> str:
+        """An array stays in its shard, and a new one goes to the last."""
+        like = array.like if isinstance(array, Planned) else array
+        name = like.path.name if isinstance(like, _Tensor) else ""
+        return name if name in self.shards else max(self.shards)
+
+
+class Safetensors(Contents):
+    """Names are split at slashes or, if none has one, at dots. Several files add their names."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        self._alone = not (path.is_dir() or path.name.endswith(INDEX))
+        super().__init__(
+            "safetensors", path if path.is_dir() or self._alone else path.parent, Tree({})
+        )
+        items = list(map(_Item, sorted(path.glob(f"[!.]*{INDEX}")) if path.is_dir() else [path]))
+        if path.is_dir():
+            listed = {name for item in items for name in item.shards}
+            loose = [x for x in sorted(path.glob("[!.]*.safetensors")) if x.name not in listed]
+            if shard := next((x for x in loose if x.match("*[0-9]-of-[0-9]*")), None):
+                raise SurgeryError(f"{str(shard)!r} is a shard that no *{INDEX} lists.")
+            items += map(_Item, loose)
+        if not items:
+            raise no_checkpoint(path)
+        self._items: dict[Keys, _Item] = {}
+        for item in items:
+            name = item.path.name.partition(".safetensors")[0]
+            if self._items.setdefault((name,) if len(items) > 1 else (), item) is not item:
+                raise SurgeryError(
+                    f"{str(path)!r} has {name!r} both whole and in shards. Give one."
+                )
+        self.tree = self.tree.with_trees({root: item.tree for root, item in self._items.items()})
+        self.metadata = {k: v for x in items for own in x.shards.values() for k, v in own.items()}
+        if not self._alone:
+            own = {(name,) for item in items for name in (item.path.name, *item.shards)}
+            self.files = files_in(self.path, lambda keys: keys in own or keys == (".git",))
+
+    def target(self, path: Any, tree: Tree) -> Any:
+        """`path`, which must be local."""
+        if is_remote(path):
+            raise SurgeryError("safetensors are written to a local path. Copy them from there.")
+        names = set()
+        for keys, array in tree.arrays().items():
+            if (root := keys[: len(next(iter(self._items)))]) not in self._items:
+                raise SurgeryError(f"{'/'.join(keys)!r} is in none of the checkpoint's files.")
+            if array.dtype.name not in _CODES:
+                raise SurgeryError(f"safetensors has no {array.dtype}, for {'/'.join(keys)!r}.")
+            if (name := self._items[root].separator.join(keys)) in names:
+                raise SurgeryError(f"Two arrays would have the name {name!r}. Rename one.")
+            names.add(name)
+        return pathlib.Path(os.path.abspath(os.path.expanduser(path)))
+
+    @contextlib.contextmanager
+    def writer(self, path: Any, tree: Tree, progress: Progress) -> Iterator[Put]:
+        """Write the same files. Headers come last, so that no part can be opened before."""
+        places: dict[Keys, tuple[pathlib.Path, int]] = {}
+        headers: dict[pathlib.Path, bytes] = {}
+        if not self._alone:
+            path.mkdir()
+        for root, item in self._items.items():
+            arrays, shards = tree.below(root).arrays(), collections.defaultdict(list)
+            # The widest come first, so that each array is aligned.
+            for keys in sorted(arrays, key=lambda keys: (-arrays[keys].dtype.itemsize, keys)):
+                shards[item.shard_of(arrays[keys])].append(keys)
+            for shard, members in shards.items():
+                file = path if self._alone else path / shard
+                own = {item.separator.join(keys): arrays[keys] for keys in members}
+                headers[file], starts = _laid_out(own, item.shards[shard])
+                places |= {root + k: (file, at) for k, at in zip(members, starts, strict=True)}
+                file.touch()
+            if item.index:
+                names = {item.separator.join(k): s for s, own in shards.items() for k in own}
+                sizes = {
+                    "total_size": sum(x.size for x in arrays.values()),
+                    "total_parameters": sum(x.size // x.dtype.itemsize for x in arrays.values()),
+                }
+                index = item.index | {"weight_map": dict(sorted(names.items()))}
+                if about := index.get("metadata"):
+                    index["metadata"] = {key: sizes.get(key, old) for key, old in about.items()}
+                (path / item.path.name).write_text(json.dumps(index, indent=2) + "\n")
+
+        def put(keys: Keys, array: Array) -> None:
+            with places[keys][0].open("r+b") as file:
+                file.seek(places[keys][1])
+                for _, piece in array.pieces():
+                    progress(file.write(piece.ravel().view(np.uint8).data))
+
+        yield put
+        copy_files(self.files, path)
+        for file, header in headers.items():
+            with file.open("r+b") as opened:
+                opened.write(header)
+            _header(file)
+
+
+def _laid_out(arrays: dict[str, Array], metadata: dict[str, str]) -> tuple[bytes, list[int]]:
+    """A file's header, and where each array starts."""
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    starts = [0]
+    for name, array in arrays.items():
+        starts.append(starts[-1] + array.size)
+        code = _CODES[array.dtype.name]
+        header[name] = {"dtype": code, "shape": array.shape, "data_offsets": starts[-2:]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, [8 + len(text) + at for at in starts[:-1]]

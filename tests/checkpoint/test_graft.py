@@ -1,0 +1,288 @@
+"""After a graft on disk, plain Orbax restores what `gx.graft` gives in memory."""
+
+import json
+import pickle
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx, serialization
+from flax.training.train_state import TrainState
+
+import graftax as gx
+from checkpoint.runs import assert_same, fingerprint, grow, restore, save, trained, weights
+from graftax.surgery import Drop, Rename, Reset, Restart, Stack, SurgeryError, Take
+
+pytestmark = pytest.mark.filterwarnings("ignore::graftax.surgery.MigrationWarning")
+
+
+def in_memory(tx, tree, *changes, **options):
+    params, state = gx.graft(tx, tree["opt_state"], tree["params"], *changes, **options)
+    return {**tree, "params": params, "opt_state": state}
+
+
+def test_a_vocabulary_grows_and_optax_trains_on(adam_run, source, tmp_path):
+    (tx, tree), before = adam_run, fingerprint(source)
+    plan = gx.checkpoint.graft(source, tmp_path / "é b", grow, Restart(1))
+    want = in_memory(tx, tree, grow, Restart(1))
+    got = restore(tmp_path / "é b", want)
+    assert_same(got, want)
+    np.testing.assert_array_equal(got["opt_state"].inner_state[0].nu["embed"][8:], 0)
+    assert got["opt_state"].hyperparams_states["learning_rate"].count == 1
+    assert_same(*(trained(tx, x["params"], x["opt_state"]) for x in (got, want)))
+    assert set(plan.resized) == {
+        "params/embed",
+        *(f"opt_state/inner_state/0/{field}/embed" for field in ("mu", "nu")),
+    }
+    assert {"step", "key", "params/layers/0/w"} <= set(pickle.loads(pickle.dumps(plan)).kept)
+    assert fingerprint(source) == before
+    # Without a target, the key is still a key.
+    assert restore(tmp_path / "é b", None)["key"] == tree["key"]
+
+
+def add_head(p):
+    return {**p, "head": jnp.ones(3)}
+
+
+CHANGES = {
+    "grow": [grow],
+    "edits": [Rename("embed", "table"), Stack("layers/*", "stack"), Reset("table", [1])],
+    "new": [add_head, Reset("embed")],
+}
+MASK = {"embed": True, "layers": [{"w": False}, {"w": False}]}
+# Each with the changes for which its names do not tell enough.
+OPTIMIZERS = {
+    "adam": (optax.adam(0.1, mu_dtype=jnp.bfloat16), ""),
+    "sgd": (optax.sgd(0.1), ""),
+    "accumulated": (optax.MultiSteps(optax.lion(0.1), 3), ""),
+    "aged": (gx.adam(0.1, track_age=True), ""),
+    "schedule_free": (gx.contrib.schedule_free_sgd(0.1), ""),
+    "adagrad": (optax.adagrad(0.1), "grow edits new"),
+    "rmsprop": (optax.rmsprop(0.1, initial_scale=1.0), "grow edits new"),
+    "adafactor": (optax.adafactor(0.1, min_dim_size_to_factor=2), "grow edits new"),
+    "masked": (
+        optax.masked(optax.adam(0.1), lambda p: jax.tree.map(lambda x: len(x) > 4, p)),
+        "new",
+    ),
+}
+
+
+@pytest.mark.sample("adagrad-grow", "masked-edits")
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_with_and_without_the_optimizer(name, change, tmp_path):
+    (tx, unknown), changes = OPTIMIZERS[name], CHANGES[change]
+    tree = dict(zip(("params", "opt_state"), trained(tx, weights()), strict=True))
+    source, want = save(tmp_path / "a", tree), in_memory(tx, tree, *changes)
+    gx.checkpoint.graft(source, tmp_path / "b", *changes, tx=tx)
+    assert_same(restore(tmp_path / "b", want), want)
+    if change in unknown:
+        with pytest.raises(SurgeryError, match="Give the optimizer as tx="):
+            gx.checkpoint.graft(source, tmp_path / "c", *changes)
+    else:
+        gx.checkpoint.graft(source, tmp_path / "c", *changes)
+        assert_same(restore(tmp_path / "c", want), want)
+
+
+@pytest.mark.full
+def test_8_bit_moments_need_the_optimizer_and_a_late_step_warns(tmp_path):
+    tx = gx.store_state(gx.adam(0.1), "int8")
+    params, state = trained(tx, {"embed": jnp.tile(weights()["embed"], (1, 128))})
+    tree = {"params": params, "opt_state": gx.set_step_count(state, 5000)}
+    source, want = save(tmp_path / "a", tree), in_memory(tx, tree, grow)
+    with pytest.raises(SurgeryError, match="8 bits"):
+        gx.checkpoint.graft(source, tmp_path / "b", grow)
+    with pytest.warns(gx.surgery.MigrationWarning, match="overshoot"):
+        gx.checkpoint.graft(source, tmp_path / "b", grow, tx=tx)
+    assert_same(restore(tmp_path / "b", want), want)
+
+
+@pytest.mark.full
+def test_the_optimizer_changes(tmp_path):
+    old, new = gx.adam(0.1), gx.chain(gx.add_noise(0.1, 0.5, key=0), gx.sgd(0.1, momentum=0.9))
+    tree = dict(zip(("params", "opt_state"), trained(old, weights()), strict=True))
+    source, drop = save(tmp_path / "a", tree), Drop("**", fields="nu")
+    with pytest.raises(SurgeryError, match="nothing in it can hold"):
+        gx.checkpoint.graft(source, tmp_path / "b", tx=new, old_tx=old)
+    gx.checkpoint.graft(source, tmp_path / "b", drop, tx=new, old_tx=old)
+    want = in_memory(new, tree, drop, old_tx=old)
+    assert_same(restore(tmp_path / "b", want), want)
+
+
+@pytest.mark.full
+def test_same_function_asks_which_optimizer_it_is(adam_run, source, tmp_path):
+    def halve(p):
+        return {**p, "embed": p["embed"] / 2}
+
+    with pytest.raises(SurgeryError, match="Adam and Adamax"):
+        gx.checkpoint.graft(source, tmp_path / "b", halve, same_function=True)
+    tx, tree = adam_run
+    gx.checkpoint.graft(source, tmp_path / "b", halve, same_function=True, tx=tx)
+    got, had = (x["opt_state"].inner_state[0].nu for x in (restore(tmp_path / "b", tree), tree))
+    np.testing.assert_allclose(got["embed"], 4 * had["embed"])
+
+
+@pytest.mark.sample("bfloat16")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_average_is_changed_as_weights_and_picked_by_the_main_ones(dtype, tmp_path):
+    def prune(p):
+        return {"w": 2 * p["w"][jnp.argsort(p["w"])[2:]]}
+
+    params, ema = {"w": jnp.array([1, 2, 3, 4], dtype)}, {"w": jnp.array([8.001, 7, 6, 5.001])}
+    state = optax.TraceState({"w": jnp.arange(4.0)})
+    source = save(tmp_path / "a", {"params": params, "ema": ema, "opt_state": state})
+    gx.checkpoint.graft(source, tmp_path / "b", prune)
+    got = restore(tmp_path / "b", None)
+    assert got["params"]["w"].tolist() == [6, 8]
+    np.testing.assert_array_equal(got["ema"]["w"], 2 * ema["w"][2:])
+    assert got["opt_state"]["trace"]["w"].tolist() == [2, 3]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("given", [False, True])
+def test_lookahead_s_slow_weights_keep_their_distance(given, tmp_path):
+    tx = optax.lookahead(optax.adam(0.1), 5, 0.5)
+    pair = optax.LookaheadParams.init_synced(weights())
+    tree = dict(zip(("params", "opt_state"), trained(tx, pair), strict=True))
+    source, want = save(tmp_path / "a", tree), in_memory(tx, tree, grow)
+    gx.checkpoint.graft(source, tmp_path / "b", grow, tx=tx if given else None)
+    assert_same(restore(tmp_path / "b", want), want)
+
+
+def test_a_manager_s_folder_keeps_its_items_and_metadata(adam_run, tmp_path):
+    (tx, tree), args = adam_run, ocp.args
+    options = ocp.CheckpointManagerOptions(step_prefix="step")
+    items = {name: args.StandardSave(tree[name]) for name in ("params", "opt_state")}
+    items |= {"data": args.JsonSave({"at": 5}), "key": args.JaxRandomKeySave(tree["key"])}
+    with ocp.CheckpointManager(tmp_path / "a", options=options, metadata={"run": 1}) as manager:
+        manager.save(9, args=args.Composite(data=args.JsonSave({})))
+        manager.save(10, args=args.Composite(**items), custom_metadata={"loss": 2})
+    (tmp_path / "a" / "step_11.orbax-checkpoint-tmp").mkdir()
+    gx.checkpoint.graft(tmp_path / "a", tmp_path / "b", grow)
+    want = in_memory(tx, tree, grow)
+    items = {name: args.StandardRestore(want[name]) for name in ("params", "opt_state")}
+    items |= {"data": args.JsonRestore(), "key": args.JaxRandomKeyRestore()}
+    with ocp.CheckpointManager(tmp_path / "b", options=options) as manager:
+        assert manager.all_steps() == [10]
+        got = dict(manager.restore(10, args=args.Composite(**items)))
+        assert manager.metadata().custom_metadata == {"run": 1}
+        assert manager.metadata(10).custom_metadata == {"loss": 2}
+    assert got.pop("data") == {"at": 5}
+    assert_same(got | {"step": 2}, want)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize("form", [lambda x: x, serialization.to_state_dict], ids=["class", "dict"])
+def test_a_train_state_in_bfloat16(form, given, tmp_path):
+    tx = optax.chain(optax.clip(1.0), optax.adamw(0.1))
+    params, state = trained(tx, {"params": {"embed": weights(jnp.bfloat16)["embed"]}})
+    old = TrainState(jnp.int32(2), None, params, tx, state)
+
+    def change(p):
+        return {"params": grow(p["params"])}
+
+    params, state = gx.graft(tx, state, params, change)
+    want = form(old.replace(params=params, opt_state=state))
+    gx.checkpoint.graft(
+        save(tmp_path / "a", form(old)), tmp_path / "b", change, tx=tx if given else None
+    )
+    assert_same(restore(tmp_path / "b", want), want)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize("form", [lambda x: x, nnx.to_pure_dict], ids=["state", "pure"])
+def test_an_nnx_model_with_statistics_and_keys(form, given, tmp_path):
+    def built(rows):
+        rngs = nnx.Rngs(0)
+        layers = (
+            nnx.Embed(rows, 4, rngs=rngs),
+            nnx.BatchNorm(4, rngs=rngs),
+            nnx.Dropout(0.5, rngs=rngs),
+        )
+        model = nnx.Sequential(*layers)
+        return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    def saved(model, optimizer):
+        return {"model": form(nnx.state(model)), "optimizer": form(nnx.state(optimizer))}
+
+    tx = optax.adam(0.1)
+    model, optimizer = built(4)
+    optimizer.update(model, nnx.state(model, nnx.Param))
+    source, rows = save(tmp_path / "a", saved(model, optimizer)), np.array([3, 0, 1])
+    change = Take("layers/0/embedding", rows)
+    gx.checkpoint.graft(source, tmp_path / "b", change, tx=tx if given else None)
+    got = restore(tmp_path / "b", saved(*built(3)))
+    want = jax.tree.map(lambda x: x[rows] if x.ndim == 2 else x, saved(model, optimizer))
+    assert_same(got, want)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("given", [False, True])
+def test_an_equinox_model(given, tmp_path):
+    tx, model = optax.adam(0.1), eqx.nn.MLP(2, 3, 4, 1, key=jax.random.key(0))
+    params, state = trained(tx, eqx.filter(model, eqx.is_array))
+    tree, changes = {"model": params, "opt_state": state}, [Reset("layers/1")]
+    gx.checkpoint.graft(
+        save(tmp_path / "a", tree), tmp_path / "b", *changes, tx=tx if given else None
+    )
+    want = dict(zip(tree, gx.graft(tx, state, params, *changes), strict=True))
+    assert_same(restore(tmp_path / "b", want), want)
+
+
+@pytest.mark.sample("files")
+@pytest.mark.parametrize("layout", ["files", "zarr3", "early"])
+def test_other_layouts_of_orbax(layout, adam_run, tmp_path):
+    tx, tree = adam_run[0], {name: adam_run[1][name] for name in ("params", "opt_state")}
+    source = save(tmp_path / "a", tree, use_ocdbt=layout == "zarr3", use_zarr3=layout == "zarr3")
+    for name in ("_CHECKPOINT_METADATA", "_sharding", "array_metadatas/process_0"):
+        (source / name).unlink()
+    if layout == "early":
+        # The structure was in a file of msgpack, with a placeholder for each array.
+        names = jax.tree.map_with_path(
+            lambda path, _: (
+                "PLACEHOLDER://" + jax.tree_util.keystr(path, simple=True, separator=".")
+            ),
+            ocp.tree.serialize_tree(tree, keep_empty_nodes=True),
+        )
+        (source / "checkpoint").write_bytes(serialization.msgpack.packb(names))
+        (source / "_METADATA").unlink()
+    gx.checkpoint.graft(source, tmp_path / "b", grow)
+    want = in_memory(tx, tree, grow)
+    assert_same(restore(tmp_path / "b", want), want)
+    assert json.loads((tmp_path / "b/_METADATA").read_text())["use_zarr3"] == (layout == "zarr3")
+
+
+def test_float64_stays_float64(tmp_path):
+    w = np.array([1 + 1e-12, 2])
+    source = save(tmp_path / "a", {"w": w, "note": "text"} | {"params": {"w": w}})
+    gx.checkpoint.graft(source, tmp_path / "b", lambda p: {"w": p["w"][::-1]})
+    got = ocp.PyTreeCheckpointer().restore(tmp_path / "b")
+    assert (got["params"]["w"].tolist(), got["note"]) == ([2, 1 + 1e-12], "text")
+
+
+def test_doubts_are_named_and_settled_by_paths(tmp_path):
+    w = {"w": np.ones(2, np.float32)}
+    tree = {"g": w, "d": w, "g_opt": optax.TraceState(w), "d_opt": optax.TraceState(w)}
+    source, target = save(tmp_path / "a", tree), tmp_path / "b"
+    with pytest.raises(SurgeryError, match="state='d_opt', state='g_opt'"):
+        gx.checkpoint.graft(source, target)
+    with pytest.raises(SurgeryError, match="params='d', params='g'"):
+        gx.checkpoint.graft(source, target, state="g_opt")
+    with pytest.raises(SurgeryError, match="Did you mean 'g_opt'"):
+        gx.checkpoint.graft(source, target, state="g_op")
+    plan = gx.checkpoint.graft(source, target, Rename("w", "v"), state="g_opt", params="g")
+    # The other model has the same shapes, and is no average of this one.
+    assert set(plan.moved) == {"g/v", "g_opt/trace/v"}
+
+
+def test_moments_of_an_unknown_optimizer_are_not_taken_for_weights(tmp_path):
+    w = {"w": np.ones(2, np.float32)}
+    source = save(tmp_path / "a", {"params": w, "mine": {"m": w, "v": w}})
+    with pytest.raises(SurgeryError, match="state='mine'"):
+        gx.checkpoint.graft(source, tmp_path / "b", lambda p: {"w": p["w"] + 1})
