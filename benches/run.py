@@ -17,6 +17,7 @@ SUITES = [
     "muon",
     "spread",
     "surgery",
+    "checkpoint",
     "storage",
     "sparse",
     "optimizers",

@@ -83,7 +83,10 @@ def writes_annotations(node):
     ("habit", "allowed"),
     [
         # The first asks about code with made-up arguments. The others only reword an error.
-        (catches_everything, {"_core.factory.probe", "combinators._packed", "testing._check"}),
+        (
+            catches_everything,
+            {"_core.factory.probe", "combinators._packed", "testing._check", "checkpoint._command"},
+        ),
         (writes_annotations, set()),
     ],
 )

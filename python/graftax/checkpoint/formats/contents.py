@@ -27,12 +27,12 @@ Piece: TypeAlias = tuple[Index, np.ndarray[Any, Any]]
 @contextlib.contextmanager
 def reading(what: object, *errors: type[Exception]) -> Iterator[None]:
     """Turn what a library raises on a damaged file into one sentence."""
-    caught = OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, *errors
+    errors += OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError
     try:
         yield
     except SurgeryError:
         raise
-    except caught as error:
+    except errors as error:
         raise SurgeryError(
             f"Cannot read {what}, which may be damaged or cut short: {reason(error)}"
         ) from error
