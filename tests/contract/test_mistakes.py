@@ -28,20 +28,28 @@ def whole(tree, dtype):
     return jax.tree.map(lambda x: jnp.round(4 * x).astype(dtype), tree)
 
 
-@each_case("adam", "sgd")
+def moves(case):
+    return case.call.name != "set_to_zero"
+
+
+@each_case("adam", "sgd", where=moves)
 @pytest.mark.parametrize("gain", [np.int32(1), np.True_, 1], ids=["int32", "bool", "python"])
 def test_a_float_gradient_for_a_parameter_that_cannot_move_is_refused(case, gain):
     subject = case.subject()
     params, grads = subject.prepare(small_params() | {"gain": gain}), small_params() | {"gain": 0.5}
     grads = grads if case.call.name == "lookahead" else subject.prepare(grads)
     with pytest.raises(TypeError, match=r"At '.*gain.*cannot be trained.*astype\(float\)"):
+        subject.tx.update(grads, None, params)
+    # Traced, it may be zeros. This suite makes the warning an error.
+    with pytest.raises(gx.PrecisionWarning, match=r"At '.*gain.*cannot be trained.*is ignored"):
         jax.eval_shape(lambda g: subject.tx.update(g, None, params), grads)
 
 
-@each_case("adam")
+@each_case("adam", where=moves)
 def test_a_bool_gradient_is_refused(case):
     subject, grads = case.subject(), small_params() | {"gain": True}
-    with pytest.raises(TypeError, match=r"At 'gain', the gradient is bool.*astype\(float\)"):
+    grads = subject.prepare(grads) if case.call.name == "packed" else grads
+    with pytest.raises(TypeError, match=r"At '.*gain.*', the gradient is bool.*astype\(float\)"):
         subject.tx.update(grads, None, subject.params())
 
 

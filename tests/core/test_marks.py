@@ -48,11 +48,52 @@ def test_a_model_with_a_buffer_trains(gradient, foreign):
     np.testing.assert_array_equal(params["ids"], MODEL["ids"], strict=True)
 
 
+IDS = {"ids": True, "w": False}
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gx.selective_transform(gx.adam(0.5), freeze_mask=IDS),
+        gx.chain(gx.freeze(IDS), gx.adam(0.5)),
+        gx.chain(gx.adam(0.5), gx.freeze(IDS)),
+    ],
+    ids=["partition", "first", "last"],
+)
+def test_a_frozen_buffer_may_have_any_gradient(tx):
+    grads = {"ids": MODEL["w"], "w": MODEL["w"]}
+    for update in tx.update, jax.jit(tx.update):
+        updates, _ = update(grads, tx.init(MODEL), MODEL)
+        np.testing.assert_array_equal(updates["ids"], np.int32([0, 0]), strict=True)
+        np.testing.assert_allclose(updates["w"], -0.5, rtol=1e-4)
+
+
+def test_freezing_another_leaf_excuses_nothing():
+    tx = gx.freeze({"ids": False, "w": True})
+    with pytest.raises(TypeError, match="At 'ids'"):
+        tx.update({"ids": MODEL["w"], "w": MODEL["w"]}, tx.init(MODEL), MODEL)
+
+
+def test_a_buffer_s_traced_float_gradient_may_be_zeros_so_it_earns_a_warning():
+    tx, grads = gx.sgd(0.5), {"ids": np.zeros(2, "f"), "w": MODEL["w"]}
+    with pytest.warns(gx.PrecisionWarning, match="At 'ids'.*It is ignored"):
+        updates, _ = jax.jit(tx.update)(grads, tx.init(MODEL), MODEL)
+    assert jax.tree.map(lambda x: x.tolist(), updates) == {"ids": [0, 0], "w": [-0.5, -0.5]}
+
+
+def test_a_model_with_a_bool_buffer_is_averaged_with_a_warning():
+    tx, model = gx.ema(0.5), {"mask": np.ones(2, bool), "w": MODEL["w"]}
+    with pytest.warns(gx.PrecisionWarning, match="At 'mask'.*It is ignored"):
+        assert tx.update(model, tx.init(model))[0]["w"].tolist() == [1, 1]
+
+
 def test_integers_alone_are_no_model():
     tx, ids = gx.sgd(0.1), MODEL["ids"]
     for update in tx.update, jax.jit(tx.update):
         with pytest.raises(TypeError, match=r"At 'ids'.*int32, which cannot be trained"):
             update({"ids": ids}, tx.init(ids), {"ids": ids})
+        with pytest.raises(TypeError, match=r"At 'ids'.*int32, which cannot be trained"):
+            update({"ids": MODEL["w"]}, tx.init(ids), {"ids": ids})
 
 
 def test_apply_updates_refuses_what_would_be_rounded_away():

@@ -37,6 +37,11 @@ def test_a_value_with_which_nothing_would_train_is_refused(make, message):
         make()
 
 
+def test_the_list_s_optimizers_take_a_decay_that_float32_would_round_to_1():
+    tx, g = gx.opt_list.scale_by_nadamw(b2=1 - 1e-9, eps=0.0), np.float32(3)
+    assert float(jax.jit(tx.update)(g, tx.init(g), g)[0]) == pytest.approx(1, rel=1e-5)
+
+
 @pytest.mark.parametrize(
     "tx",
     [

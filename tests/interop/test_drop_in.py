@@ -162,11 +162,19 @@ def test_a_link_may_freeze_a_leaf_with_a_scalar(zero):
         link = lib.stateless(lambda updates, params: {**updates, "b": zero})
         pair = lib.GradientTransformation(link.init, lambda g, s, p=None: ({**g, "b": zero}, s))
         txs = [link, pair, lib.chain(lib.adam(0.1), pair), lib.chain(link, lib.sgd(0.1))]
-        if zero.__class__ is float:
-            txs += [lib.chain(link, lib.adam(0.1)), lib.chain(pair, lib.adamw(0.1, weight_decay=0))]
+        txs += [lib.chain(link, lib.adam(0.1)), lib.chain(pair, lib.adamw(0.1, weight_decay=0))]
         return [lib.apply_updates(ONES, once(tx)) for tx in txs]
 
     assert all(params["b"].tolist() == [1, 1, 1] for params in agree(train))
+
+
+def test_only_a_link_s_scalar_is_spread_over_a_leaf():
+    tx = gx.chain(gx.stateless(lambda g, _: {**g, "b": g["b"].sum()}), gx.trace(0.5))
+    assert jax.jit(lambda: once(tx))()["b"].tolist() == [3, 3, 3]
+    with pytest.raises(ValueError, match=r"If a link of yours .* pass params"):
+        once(tx, params=None)
+    with pytest.raises(ValueError, match=r"'b', updates has shape \(\)"):
+        once(tx, {**ONES, "b": jnp.ones(())})
 
 
 def test_parameters_in_other_containers_are_checked_by_path():

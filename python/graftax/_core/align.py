@@ -73,9 +73,12 @@ class Columns:
 
     def mismatch(self, index: int, name: str, found: Any) -> ValueError:
         """The error for a leaf of the tree `name` that does not fit the reference's."""
+        fix = self._fix(name)
+        if fix and self.name == "updates" and shape_of(self.leaves[index]) == ():
+            fix = f" If a link of yours returned that one number, pass params to update.{fix}"
         return ValueError(
             f"At {self.paths()[index] or '(the root)'!r}, {self.name} has "
-            f"{_shapes(self.leaves[index])} but {name} has {_shapes(found)}.{self._fix(name)}"
+            f"{_shapes(self.leaves[index])} but {name} has {_shapes(found)}.{fix}"
         )
 
     def _fix(self, other: str) -> str:
@@ -136,6 +139,22 @@ def with_zeros_spread(result: Updates, updates: Updates, params: PyTree) -> Upda
     for i in zeros:
         if shape_of(likes[i]):
             given.leaves[i] = jnp.zeros_like(likes[i])
+    return given.tree(given.leaves)
+
+
+def with_scalars_spread(result: Updates, updates: Updates, params: Any, state: Any) -> Updates:
+    """What links made of `updates`, with no one number for a leaf that `state` has a slot for."""
+    held = set(map(shape_of, jax.tree.leaves(state))) - {(), None}
+    if not held or all(map(shape_of, jax.tree.leaves(result))):
+        return result
+    given = Columns("updates", result)
+    try:
+        trees = [given.structure.flatten_up_to(tree) for tree in (updates, params)]
+    except (ValueError, TypeError):
+        return result
+    for i, (x, g, p) in enumerate(zip(given.leaves, *trees, strict=True)):
+        if shape_of(x) == () and shape_of(g) == shape_of(p) and shape_of(p) in held:
+            given.leaves[i] = jnp.broadcast_to(x, p.shape)
     return given.tree(given.leaves)
 
 

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from graftax._core.align import with_scalars_spread
 from graftax._core.factory.link import Member, member, wrong_state
 from graftax._core.factory.recipe import recipe
 from graftax._core.types import GradientTransformation, OptState, Params, Updates
@@ -86,8 +87,11 @@ def _run(
     params: Params,
     extra_args: dict[str, Any],
 ) -> tuple[Updates, list[OptState]]:
-    new_states = []
+    new_states: list[OptState] = []
+    given = updates
     for link, state in zip(links, states, strict=True):
+        if updates is not given and params is not None:
+            updates = with_scalars_spread(updates, given, params, state)
         updates, state = link.update(updates, state, params, extra_args)
         new_states.append(state)
     return updates, new_states

@@ -3,7 +3,6 @@
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,11 +11,9 @@ from graftax._core.factory.boundary import fast_weights, guarded_update
 from graftax._core.factory.link import member
 from graftax._core.factory.probe import probe
 from graftax._core.factory.recipe import recipe
-from graftax._core.factory.stateless import FROZEN
-from graftax._core.jaxprs import labelled
 from graftax._core.kernel.control import like_state
 from graftax._core.kernel.leafwise import leafwise
-from graftax._core.kernel.marks import trial_gradients
+from graftax._core.kernel.marks import frozen_leaves, trial_gradients
 from graftax._core.numerics import is_inert, is_narrow, widen_narrow
 from graftax._core.state.fill import full
 from graftax._core.state.slots import Inner, Slot, declare
@@ -130,8 +127,4 @@ def _holds(residual: Any) -> bool:
 
 
 def _frozen(update: Link, updates: Updates, *args: Any) -> set[int]:
-    """The leaves whose update is the very zeros of a `set_to_zero`."""
-    trace = jax.make_jaxpr(lambda: update(widen_narrow(updates), *args)[0], return_shape=True)
-    traced, shapes = trace()
-    flags = jax.tree.unflatten(jax.tree.structure(shapes), labelled(traced.jaxpr, FROZEN))
-    return {i for i, flag in enumerate(Columns("updates", flags).leaves) if flag}
+    return frozen_leaves(lambda: update(widen_narrow(updates), *args))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graftax._core.factory.arguments import Decay, Dtype, Fraction, NonNegative, Real, Size
+from graftax._core.factory.arguments import Dtype, FineDecay, Fraction, NonNegative, Real, Size
 from graftax._core.factory.recipe import recipe
 from graftax._core.kernel.control import is_traced
 from graftax._core.types import GradientTransformation
@@ -25,8 +25,8 @@ def _around(
 def nadamw_cosine(
     learning_rate: Real,
     training_steps: Size,
-    beta1: Decay = 0.9,
-    beta2: Decay = 0.999,
+    beta1: FineDecay = 0.9,
+    beta2: FineDecay = 0.999,
     epsilon: NonNegative = 1e-8,
     use_nesterov: Switch = False,
     adamw_weight_decay: Real = 0.0,

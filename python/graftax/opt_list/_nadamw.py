@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from graftax._core.factory.arguments import Decay, Dtype, Epsilon, Real, Rule
+from graftax._core.factory.arguments import Dtype, Epsilon, FineDecay, Real, Rule
 from graftax._core.factory.recipe import recipe
 from graftax._core.factory.stateful import from_kernel
 from graftax._core.kernel.leafwise import leafwise
@@ -53,8 +53,8 @@ def _nadamw(
 
 @recipe
 def precise_nadamw(
-    b1: Decay,
-    b2: Decay,
+    b1: FineDecay,
+    b2: FineDecay,
     eps: Epsilon,
     nesterov: Switch,
     weight_decay: Real,
@@ -79,8 +79,8 @@ def precise_nadamw(
 
 @recipe
 def scale_by_nadamw(
-    b1: Decay = 0.9,
-    b2: Decay = 0.999,
+    b1: FineDecay = 0.9,
+    b2: FineDecay = 0.999,
     eps: Epsilon = 1e-8,
     nesterov: Switch = False,
     weight_decay: Real = 0.0,

@@ -40,6 +40,7 @@ class Rule:
         optional: None is accepted too.
         schedulable: A function of the step is accepted too.
         beside_root: The value is added to the root of a sum of squares.
+        rounded: The value is used as float32 rounds it, unless x64 is on.
     """
 
     expects: str
@@ -49,6 +50,7 @@ class Rule:
     optional: bool = False
     schedulable: bool = False
     beside_root: bool = False
+    rounded: bool = True
 
     def __repr__(self) -> str:
         # `help` prints it in every signature.
@@ -83,7 +85,7 @@ class Rule:
             raise ValueError(f"{problem}, but {got}.")
         if jax.dtypes.canonicalize_dtype(float) == np.float64:
             return
-        if self.is_real and not self.accepts(_in_float32(values)):
+        if self.is_real and self.rounded and not self.accepts(_in_float32(values)):
             raise ValueError(f"{problem}, but float32 rounds {value} to {_in_float32(values)}.")
         if self.beside_root and np.any((values > 0) & (values < _LEAST_EPS)):
             warnings.warn(_TINY_EPS, PrecisionWarning, stacklevel=1)
@@ -161,6 +163,10 @@ Positive: TypeAlias = Annotated[ArrayLike, Rule("above 0", lambda x: x > 0)]
 Fraction: TypeAlias = Annotated[ArrayLike, Rule("in [0, 1]", lambda x: (x >= 0) & (x <= 1))]
 # 1 is excluded because a bias correction would divide by zero.
 Decay: TypeAlias = Annotated[ArrayLike, Rule("in [0, 1)", lambda x: (x >= 0) & (x < 1))]
+# Only its distance from 1 is used, which is taken while a Python float has all its digits.
+FineDecay: TypeAlias = Annotated[
+    ArrayLike, Rule("in [0, 1)", lambda x: (x >= 0) & (x < 1), rounded=False)
+]
 Rate: TypeAlias = Real | Schedule
 Step: TypeAlias = Annotated[ArrayLike, Rule("a whole number", np.isfinite, whole=True)]
 Size: TypeAlias = Annotated[

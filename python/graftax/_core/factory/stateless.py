@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from graftax._core.factory.recipe import recipe
 from graftax._core.kernel.leafwise import leafwise
+from graftax._core.kernel.marks import FROZEN
+from graftax._core.numerics import is_inert
 from graftax._core.types import (
     GradientTransformation,
     OptState,
@@ -16,9 +19,6 @@ from graftax._core.types import (
     Updates,
     init_empty_state,
 )
-
-# Labels the zeros of `set_to_zero` in a traced program.
-FROZEN = "graftax_frozen"
 
 
 def of_updates(kernel: Callable[..., Updates], **shared: Any) -> GradientTransformation:
@@ -56,6 +56,11 @@ def _zero(g: Array) -> Array:
     return zeros
 
 
+def _zeros(updates: Updates) -> Updates:
+    # A kernel skips a buffer's mark, which needs the label too.
+    return jax.tree.map(lambda g: checkpoint_name(g, FROZEN) if is_inert(g) else g, _zero(updates))
+
+
 @recipe
 def set_to_zero() -> GradientTransformation:
     """Replace every update with zeros. As a member of `partition`, it freezes parameters.
@@ -64,4 +69,4 @@ def set_to_zero() -> GradientTransformation:
         >>> gx.set_to_zero().update(jnp.ones(2), gx.EmptyState())[0]
         Array([0., 0.], dtype=float32)
     """
-    return of_updates(_zero)
+    return of_updates(_zeros)

@@ -6,6 +6,7 @@ Their gradients travel through the links as boolean zeros. No real gradient has 
 
 import contextlib
 import contextvars
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,43 +15,70 @@ import jax.numpy as jnp
 import numpy as np
 
 from graftax._core.align import Columns, structure_of
+from graftax._core.errors import PrecisionWarning
+from graftax._core.jaxprs import labelled
 from graftax._core.numerics import is_inert, is_trainable, real_dtype, wide_dtype
 from graftax._core.types import OptState, Params, PyTree, Updates
 
+# Labels the zeros of `set_to_zero` in a traced program.
+FROZEN = "graftax_frozen"
 _IN_FLIGHT = contextvars.ContextVar("marks", default=False)
 
 
 def with_marks(given: Columns, weights: Sequence[Any]) -> tuple[list[Any], list[int]]:
-    """The gradients as the links take them, and the places of the marks among them.
-
-    It raises for a leaf that cannot move although its gradient shows that it was meant to.
-    """
+    """The gradients as the links take them, and the places of the marks among them."""
     leaves, found = list(given.leaves), []
     for i, (g, p) in enumerate(zip(given.leaves, weights, strict=True)):
         if g is None or (is_trainable(g) and is_trainable(p)):
             continue
-        dtype = jax.typeof(g).dtype
-        is_number = jnp.issubdtype(dtype, jnp.number)
-        if is_number and is_trainable(p):
-            if p is not None:
-                leaves[i] = jnp.asarray(g, real_dtype(wide_dtype(jnp.result_type(p))))
-            continue
-        leaves[i] = _mark(g)
-        found.append(i)
-        if not (is_number or dtype == np.bool_) or _IN_FLIGHT.get():
-            continue
-        if not isinstance(g, jax.core.Tracer):
-            with jax.ensure_compile_time_eval():
-                meant = bool(jnp.any(jnp.asarray(g)))
-        elif is_trainable(p):
-            meant = p is not None
-        else:
-            # `zeros_like` of a buffer is an integer too. It is a mistake if nothing else trains.
-            trains = any(w is not None and is_trainable(w) for w in weights)
-            meant = is_trainable(g) or (is_number and not trains)
-        if meant:
-            raise untrainable(given.paths()[i], "gradient", g, p)
+        if not (is_trainable(p) and jnp.issubdtype(jax.typeof(g).dtype, jnp.number)):
+            leaves[i] = _mark(g)
+            found.append(i)
+        elif p is not None:
+            leaves[i] = jnp.asarray(g, real_dtype(wide_dtype(jnp.result_type(p))))
     return leaves, found
+
+
+def refuse_lost_gradients(
+    given: Columns, weights: Sequence[Any], marks: Sequence[int], frozen: Callable[[], set[int]]
+) -> None:
+    """Raise for a marked leaf whose gradient shows that it was meant to move.
+
+    Where it may as well be the buffer of a model that trains, that is a warning. `frozen` finds
+    the leaves that the optimizer would not move anyway.
+    """
+    if not marks or _IN_FLIGHT.get():
+        return
+    trains = sum(g is not None for g in given.leaves) > len(marks)
+    lost = [i for i in marks if _is_meant(given.leaves[i], weights[i], trains=trains)]
+    for i in sorted(set(lost) - frozen()) if lost else ():
+        g, p = given.leaves[i], weights[i]
+        error = untrainable(given.paths()[i], "gradient", g, p)
+        # Traced floats may be zeros in place of a float0. Without `p`, a bool may be a buffer.
+        if not (trains and (p is None or (isinstance(g, jax.core.Tracer) and not is_trainable(p)))):
+            raise error
+        warnings.warn(f"{error} It is ignored.", PrecisionWarning, stacklevel=4)
+
+
+def _is_meant(g: Any, p: Any, *, trains: bool) -> bool:
+    dtype = jax.typeof(g).dtype
+    is_number = jnp.issubdtype(dtype, jnp.number)
+    if not (is_number or dtype == np.bool_):
+        return False
+    if not isinstance(g, jax.core.Tracer):
+        with jax.ensure_compile_time_eval():
+            return bool(jnp.any(jnp.asarray(g)))
+    if is_trainable(p):
+        return p is not None
+    # `zeros_like` of a buffer is an integer too. It is a mistake if nothing else trains.
+    return is_trainable(g) or (is_number and not trains)
+
+
+def frozen_leaves(step: Callable[[], tuple[Updates, OptState]]) -> set[int]:
+    """The leaves whose update is the very zeros of a `set_to_zero`."""
+    traced, shapes = jax.make_jaxpr(lambda: step()[0], return_shape=True)()
+    flags = structure_of(shapes).unflatten(labelled(traced.jaxpr, FROZEN))
+    return {i for i, flag in enumerate(Columns("updates", flags).leaves) if flag}
 
 
 def untrainable(path: str, role: str, change: Any, param: Any) -> TypeError:
