@@ -20,6 +20,8 @@ nav:
       - sparse.md
       - writing.md
       - frameworks.md
+      - pytorch.md
+      - tensorflow.md
       - opt_list.md
       - examples.md
   - Topics:

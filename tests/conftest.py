@@ -1,5 +1,6 @@
 import fnmatch
 import gc
+import importlib.util
 import itertools
 import os
 import pathlib
@@ -57,10 +58,15 @@ def pytest_configure(config):
         return
     # The programs here are tiny, so most of the time goes into compiling them.
     jax.config.update("jax_disable_most_optimizations", True)
-    if jax.__version__.startswith("0.10."):
-        # This halves the time again. Later versions of XLA abort on the first flag.
+    if jax.__version__.startswith("0.10.") and not importlib.util.find_spec("tensorflow"):
+        # This halves the time again. A later XLA, such as TensorFlow's, aborts on the first flag.
         flags = " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + flags
+
+
+def pytest_unconfigure():
+    # PyTorch's extensions report frozen objects as leaks.
+    gc.unfreeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -82,4 +82,5 @@ def test_importing_graftax_imports_no_optional_package():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
     optional = {"optax", "flax", "equinox", "haiku", "hypothesis", "keras", "orbax"}
+    optional |= {"tensorflow", "torch"}
     assert not optional & set(loaded.stdout.split())

@@ -18,6 +18,8 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(p.read_text())
 ]
+# tests/frameworks runs these, as it has their packages.
+PAGES = [page for page in PAGES if page.name not in ("pytorch.md", "tensorflow.md")]
 MODULES = [m.name for m in pkgutil.walk_packages(gx.__path__, "graftax.")]
 
 

@@ -1,0 +1,126 @@
+"""PyTorch's optimizers number their parameters. Find the weight that each number stands for."""
+
+import collections
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from graftax._core.errors import SurgeryError, did_you_mean, first_few
+from graftax._core.state.slots import Shape
+
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+# They have the shape of their layer's weight and bias, and no optimizer holds them.
+_STATISTICS = "running_mean", "running_var"
+# The search gives up once it has weighed this many partial assignments beyond one for each weight.
+_PATIENCE = 100_000
+_ASK = (
+    "Pass names, with the name of each of the optimizer's parameters in its order. With one group, "
+    "that is usually [name for name, _ in model.named_parameters()]."
+)
+
+
+def unwrapped(names: Sequence[str]) -> list[str]:
+    """Names without what `torch.compile` and the wrappers for parallel training add."""
+    plain = [_WRAPPERS.sub("", name) for name in names]
+    while plain and all(name.startswith("module.") for name in plain):
+        plain = [name.removeprefix("module.") for name in plain]
+    return plain
+
+
+def looked_up(names: Sequence[str], weights: Mapping[str, Any]) -> list[str] | None:
+    """The weights that have these names. An optimizer may know a model by one of its parts."""
+    known = dict(zip(unwrapped(list(weights)), weights, strict=True))
+    plain = unwrapped(names)
+    ends = (key for key in known if plain and key.endswith(f".{plain[0]}"))
+    others = {key.removesuffix(plain[0]) for key in ends}
+    fitting = [p for p in ("", *others) if all(p + name in known for name in plain)]
+    if fitting[:1] == [""] or len(fitting) == 1:
+        return [known[fitting[0] + name] for name in plain]
+    return None
+
+
+def named(names: Sequence[str], weights: Mapping[str, Any], source: str, fix: str) -> list[str]:
+    """`looked_up`, or an error."""
+    if (found := looked_up(names, weights)) is not None:
+        return found
+    known = set(unwrapped(list(weights)))
+    missing = [name for name in unwrapped(names) if name not in known]
+    raise SurgeryError(
+        f"{source} has {first_few(list(map(repr, missing)))}, which PyTorch's weights lack."
+        f"{did_you_mean(missing[0], known)} {fix}"
+    )
+
+
+def by_shapes(groups: Sequence[Sequence[Shape | None]], weights: Mapping[str, Any]) -> list[str]:
+    """The one way to give each group's shapes to weights. None stands for any shape."""
+    shapes = {
+        name: tuple(x.shape)
+        for name, x in weights.items()
+        if jnp.issubdtype(x.dtype, jnp.inexact) and not name.endswith(_STATISTICS)
+    }
+    wanted = list(itertools.chain(*groups))
+    if isinstance(weights, collections.OrderedDict) or not _looks_sorted(list(weights)):
+        ways, found = _in_order([group for group in groups if group], shapes)
+        why = "fit the weights in more than one way" if ways else "do not fit the weights in order"
+    else:
+        counts, owners = collections.Counter(shapes.values()), {s: n for n, s in shapes.items()}
+        found = [owners[shape] for shape in wanted if shape is not None and counts[shape] == 1]
+        found = list(shapes) if len(wanted) == len(shapes) == 1 else found
+        ways = len(set(found)) == len(wanted)
+        why = (
+            "do not tell the weights apart. Nor does the order of those, which are sorted by name, "
+            "as safetensors and JAX sort them, and are no OrderedDict"
+        )
+    if ways != 1:
+        raise SurgeryError(
+            f"PyTorch's optimizer has no names for its {len(wanted):,} parameters, and the shapes "
+            f"of its state {why}. {_ASK}"
+        )
+    return found
+
+
+def _looks_sorted(names: Sequence[str]) -> bool:
+    """A file's names are sorted within each shard and dtype. About half of a model's names rise."""
+    return 4 * sum(a > b for a, b in itertools.pairwise(names)) <= len(names)
+
+
+def _in_order(
+    groups: Sequence[Sequence[Shape | None]], weights: Mapping[str, Shape]
+) -> tuple[int, list[str]]:
+    """How many assignments keep each group in the weights' order, up to 2, and one of them."""
+    shapes = list(weights.values())
+    deadlines = [_latest(group, shapes) for group in groups]
+    # By how many parameters each group has placed: the number of ways, and a linked list of one.
+    partial: dict[tuple[int, ...], tuple[int, Any]] = {(0,) * len(groups): (1, None)}
+    patience = _PATIENCE
+    for place, (name, shape) in enumerate(weights.items()):
+        before, partial = partial, {}
+        for placed, (ways, trail) in before.items():
+            due = [g for g, n in enumerate(placed) if deadlines[g][n] <= place]
+            moves = [] if due else [(placed, trail)]
+            for g in (due or range(len(groups))) if len(due) < 2 else ():
+                n = placed[g]
+                if n < len(groups[g]) and groups[g][n] in (None, shape):
+                    moves.append(((*placed[:g], n + 1, *placed[g + 1 :]), (g, name, trail)))
+            for after, longer in moves:
+                partial[after] = min(2, ways + partial.get(after, (0,))[0]), longer
+            if (patience := patience - len(moves)) < -place:
+                return 2, []
+    ways, trail = partial.get(tuple(map(len, groups)), (0, None))
+    found: list[list[str]] = [[] for _ in groups]
+    while trail:
+        g, name, trail = trail
+        found[g].append(name)
+    return ways, [name for group in found for name in reversed(group)]
+
+
+def _latest(group: Sequence[Shape | None], shapes: Sequence[Shape]) -> list[int]:
+    """The last place that each of a group's parameters can have, and then the end."""
+    places = [len(shapes)]
+    for shape in reversed(group):
+        earlier = (i for i in range(places[-1] - 1, -1, -1) if shape in (None, shapes[i]))
+        places.append(next(earlier, -1))
+    return places[::-1]
