@@ -317,6 +317,13 @@ def test_momentum_needs_the_step_to_become_a_corrected_average():
     np.testing.assert_allclose(state.ema["0.bias"], 0.1 * total, rtol=1e-4)
 
 
+def test_a_state_without_a_count_is_not_lost_on_the_way_to_adam():
+    tx, model = gx.rmsprop(0.1, **RMS), network()
+    params, state = from_torch(tx, *dicts(*trained(optim.RMSprop)))
+    with pytest.raises(gx.surgery.SurgeryError, match="tx does not count its steps"):
+        to_torch(tx, state, params, like=optim.Adam(model.named_parameters()).state_dict())
+
+
 def test_layers_keep_their_own_steps_in_a_stack():
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
     optimizer, tx = optim.Adam(model.named_parameters()), gx.adam(1e-3, track_age=True)

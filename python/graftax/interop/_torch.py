@@ -266,6 +266,12 @@ def to_torch(
     if fast_weights(params) is not params:
         raise SurgeryError("PyTorch has no Lookahead. Pass the inner optimizer, state and weights.")
     theirs, ours = parameters(dicts, shapes, names, {}), Ours(tx, params)
+    for p in () if ours.counts or not jax.tree.leaves(state) else theirs:
+        if _has_ages(p) or p.method.name == "Muon":
+            raise SurgeryError(
+                f"tx does not count its steps, and its state cannot become that of PyTorch's "
+                f"{p.method.name} without them. Convert to the same optimizer."
+            )
     twin, after_rate = _Twin(theirs, shapes), _placing(ours)
     unheld = [Drop((name,)) for name in sorted(shapes.keys() - {p.name for p in theirs})]
     aged = twin.made(lambda _: True)
