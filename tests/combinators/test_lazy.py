@@ -181,6 +181,14 @@ def test_an_empty_batch_and_one_longer_than_the_table_work():
         assert stepper(tx)(table, tx.init(table), grads)[0].tolist() == want
 
 
+def test_a_rate_for_each_row_meets_its_own_row_in_a_batch_as_long_as_the_table():
+    rates, table = np.float32([[1], [2], [4], [8]]), jnp.zeros((4, 1))
+    grads = gx.Rows(np.int32([3, 3, 1, 9, -1]), np.ones((5, 1), "f"))
+    for tx in gx.lazy(gx.sgd(rates, 0.5)), gx.sgd(rates):
+        moved, _ = jax.jit(stepper(tx))(table, tx.init(table), grads)
+        assert moved.ravel().tolist() == [0, -2, 0, -24]
+
+
 @pytest.mark.parametrize(
     ("tx", "reason"),
     [
@@ -221,6 +229,13 @@ def test_an_optimizer_that_needs_all_rows_is_refused(tx, reason):
 def test_rows_outside_lazy_are_refused(tx):
     with pytest.raises(TypeError, match=r"'table' is a gx.Rows.*inside gx.lazy"):
         jax.eval_shape(lambda p, g: tx.update(g, tx.init(p), p), make(SHAPES), grads_at(0))
+
+
+def test_functions_of_trees_do_not_take_the_indices_for_numbers():
+    grads = {"table": gx.Rows(np.int32([7, 9]), np.ones(2, "f"))}
+    for function in gx.global_norm, gx.tree.norm, lambda tree: gx.tree.add(tree, tree):
+        with pytest.raises(TypeError, match=r"gx.Rows at 'table'.*dense"):
+            function(grads)
 
 
 def test_rows_that_do_not_fit_are_refused_with_the_path():

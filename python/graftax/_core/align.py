@@ -63,6 +63,16 @@ class Columns:
         needed = {key for key, leaf in zip(keys, self.leaves, strict=True) if leaf is not None}
         return list(map(found.get, keys)) if needed <= found.keys() <= set(keys) else None
 
+    def refuse_rows(self) -> None:
+        """Raise for a `Rows`, whose padding and repeats only the parameter's length tells."""
+        if Rows in (classes := list(map(type, self.leaves))):
+            path = self.paths()[classes.index(Rows)] or "(the root)"
+            raise TypeError(
+                f"{self.name} has a gx.Rows at {path!r}, but this function needs arrays. Call it "
+                "inside the optimizer, as in gx.lazy(gx.chain(gx.monitor(...), tx)), or make the "
+                "gradient dense with gx.apply_updates(jnp.zeros_like(table), rows)."
+            )
+
     def tree(self, leaves: Sequence[Any]) -> PyTree:
         """Put one value per leaf into the reference's structure."""
         return self.structure.unflatten(leaves)

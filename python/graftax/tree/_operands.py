@@ -28,6 +28,7 @@ def line_up(
     """
     names = list(trees)
     first = Columns(names[0], trees[names[0]])
+    first.refuse_rows()
     others = [first.of(name, trees[name]) for name in names[1:]]
     rows = {}
     for index, row in enumerate(zip(first.leaves, *others, strict=True)):

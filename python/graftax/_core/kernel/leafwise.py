@@ -79,6 +79,7 @@ class Kernel:
     ) -> tuple[Columns, list[tuple[Any, ...]], Any]:
         labels = list(map(_label, self.inputs))
         reference = Columns(labels[0], trees[0])
+        reference.refuse_rows()
         columns = [reference.leaves]
         for label, tree in zip(labels[1:], trees[1:], strict=True):
             absent = [None] * len(reference.leaves)
