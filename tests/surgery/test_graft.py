@@ -147,6 +147,74 @@ def test_same_function_shares_a_gradient_between_a_weight_and_its_copy():
     assert_equal(got[1].trace, dict.fromkeys(["embed", "head"], jnp.full(2, 0.5, "float32")))
 
 
+def momentum(*changes, params=QKV, **options):
+    """The new momentum, where the old one is the weights."""
+    state = gx.TraceState(jax.tree.map(lambda w: w.astype("float32"), params))
+    tx = gx.trace(0.9, accumulator_dtype="float32")
+    return gx.graft(tx, state, params, *changes, **options)[1].trace
+
+
+def test_same_function_tells_the_factor_of_a_mean_from_those_around_it():
+    def pool(p):
+        doubled = 2 * p["q"]
+        return {"q": jnp.vstack([doubled[:2], doubled[2:].mean(0)])}
+
+    def halves(p):
+        return {"q": jnp.tile(p["q"], 2) / 2}
+
+    assert_close(momentum(pool, same_function=True)["q"][:2], QKV["q"][:2] / 2, 1e-6)
+    apart = momentum(pool, halves, same_function=True)
+    assert_close(momentum(lambda p: halves(pool(p)), same_function=True), apart, 1e-6)
+
+
+def test_same_function_counts_a_copy_that_is_reset_and_takes_large_float16_factors():
+    halves = momentum(lambda p: dict.fromkeys("ab", p["q"] / 2), Reset("b"), same_function=True)
+    assert_close(halves, {"a": QKV["q"], "b": 0 * QKV["q"]}, 1e-6)
+    narrow = jnp.ones(2, jnp.float16)
+    assert_close(momentum(lambda w: w * 512, params=narrow, same_function=True), narrow / 512, 0)
+
+
+@pytest.mark.sample("novograd")
+@pytest.mark.parametrize(
+    ("tx", "field"),
+    [(gx.novograd(0.1), "nu"), (gx.contrib.shampoo(0.1), "statistics")],
+    ids=["novograd", "shampoo"],
+)
+def test_a_sum_over_an_axis_goes_by_the_share_of_its_rows(tx, field):
+    def gathered(grads):
+        return jax.jit(tx.update)(grads, tx.init(grads), grads)[1]
+
+    def first(state):
+        return jax.tree.leaves(getattr(state[0], field))[0]
+
+    w = QKV["q"]
+    wide, state = gx.graft(tx, gathered(w), w, lambda w: jnp.tile(w, 2), same_function=True)
+    assert_close(first(state), first(gathered(wide / 2)), 1e-5)
+    parts, state = gx.graft(tx, gathered(w), w, lambda w: dict(enumerate(jnp.split(w, 3, 1))))
+    _, state = gx.graft(tx, state, parts, lambda p: jnp.hstack(list(p.values())))
+    assert_close(first(state), first(gathered(w)), 1e-5)
+
+
+def test_a_weight_that_is_read_from_the_closure_keeps_its_state():
+    def slip(p):
+        return {**QKV, "q": p["q"].T}
+
+    assert_equal(momentum(slip), slip(QKV))
+
+
+def test_a_rounding_error_does_not_outlive_its_weight_s_value():
+    tx, w = gx.compensated(gx.sgd(1e-3)), jnp.ones(4, jnp.bfloat16)
+    state = tx.update(w, tx.init(w), w)[1]
+    assert gx.graft(tx, state, w, jnp.flip)[1].residual.all()
+    assert not gx.graft(tx, state, w, lambda w: w / 64)[1].residual.any()
+
+
+def test_migrate_says_that_it_cannot_shift_a_slot_of_weights():
+    tx, w = gx.contrib.schedule_free_sgd(0.1), jnp.ones(2)
+    with pytest.warns(gx.surgery.MigrationWarning, match=r"Use gx\.graft"):
+        gx.migrate(tx, tx.init(w), w, w + 1, lambda w: w + 1)
+
+
 def test_a_slot_without_a_degree_is_neither_merged_nor_scaled():
     tx = gx.GradientTransformation(lambda p: {"mine": p}, lambda g, state: (g, state))
     for function, same in (

@@ -20,6 +20,7 @@ TX = gx.trace(0.5)
 PARAMS = make({"a": (4, 6), "b": (4, 6), "c": (2, 3, 4)})
 STATE = gx.TraceState(make({"a": (4, 6), "b": (4, 6), "c": (2, 3, 4)}, seed=1))
 ROWS, MASK = np.array([3, 0, 0, 2]), np.arange(24).reshape(4, 6) % 5 > 1
+PAIRS = np.array([[2, 0], [1, 2]])
 
 MOVES = {
     "slices": lambda a, b, c: (a[1:, ::-2], b[-1], c[:, None, 1, 1:3], a[2, 3], a[:0]),
@@ -108,6 +109,11 @@ MOVES = {
         jax.vmap(lambda x, i: jnp.roll(x, i))(b, ROWS),
     ),
     "vmap_set": lambda a, b, c: jax.vmap(lambda x, y, i: x.at[i].set(y[0]))(a, b, ROWS),
+    "vmap_rows": lambda a, b, c: jax.vmap(lambda w, i: (w[i], w[:, i], w[ROWS[1:]]))(c, PAIRS),
+    "vmap_set_rows": lambda a, b, c: jax.vmap(lambda w, i: (w.at[i].set(0), w.at[i[0]].set(w[1])))(
+        c, PAIRS
+    ),
+    "broadcast_in_dim": lambda a, b, c: lax.broadcast_in_dim(a, (6, 2, 4), (2, 0)),
     "remat_cond": lambda a, b, c: (
         jax.checkpoint(jnp.flip)(a),
         lax.cond(True, lambda: b, lambda: a),
@@ -155,6 +161,7 @@ OTHERS = {
         lambda a, b, c: einops.reduce(a, "d (h r) -> d h", "mean", r=3),
         lambda a, b, c: a.reshape(4, 2, 3).sum(2),
     ),
+    "blended": (lambda a, b, c: MASK * a + ~MASK * b, lambda a, b, c: jnp.where(MASK, a, b)),
     "segments": (
         lambda a, b, c: jax.ops.segment_sum(a, ROWS, 4),
         lambda a, b, c: jax.ops.segment_sum(a, ROWS, 4),

@@ -8,6 +8,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import graftax as gx
@@ -98,8 +99,8 @@ def test_a_momentum_that_would_be_too_large_under_its_new_decay_is_scaled_down()
     [
         (gx.lion(1.0), "mu", 1),
         (gx.contrib.muon(1.0, beta=0.95), "mu", 1 - 0.95**5),
-        (gx.sgd(1.0, momentum=0.8), "trace", 5),
-        (inject(gx.sgd)(1.0, momentum=0.8), "trace", 5),
+        (gx.sgd(1.0, momentum=0.8), "trace", 5 * (1 - 0.8**5)),
+        (inject(gx.sgd)(1.0, momentum=0.8), "trace", 5 * (1 - 0.8**5)),
     ],
     ids=["lion", "muon", "sgd", "injected"],
 )
@@ -117,8 +118,9 @@ def test_adam_s_first_moment_goes_on_in_other_optimizers(tx, field, want):
         (gx.sgd(1.0, momentum=0.9), gx.adam(1.0)),
         (gx.adam(1.0), gx.rmsprop(1.0, momentum=0.9)),
         (gx.lion(1.0), gx.lars(1.0)),
+        (gx.sgd(1.0, momentum=0.9), gx.contrib.muon(1.0)),
     ],
-    ids=["no_second_moment", "of_updates", "after_the_rate"],
+    ids=["no_second_moment", "of_updates", "after_the_rate", "no_count"],
 )
 def test_a_momentum_is_not_converted_where_it_means_something_else(old_tx, tx):
     with pytest.raises(SurgeryError, match=r"can hold \w+\.(mu|trace)"):
@@ -196,6 +198,92 @@ def test_a_split_of_unlike_columns_keeps_adafactor_s_estimate():
 
     new, state = gx.graft(tx, tx.update(grads, tx.init(params))[1], params, split)
     assert_close(tx.update(split(grads), state)[0], new, 0.3)
+
+
+@pytest.mark.parametrize("tx", [gx.lars(1.0), gx.chain(gx.scale(-1.0), gx.trace(0.9))], ids=repr)
+def test_a_momentum_does_not_cross_the_learning_rate(tx):
+    sgd = gx.sgd(1.0, momentum=0.9)
+    for old_tx in sgd, None:
+        with pytest.raises(SurgeryError, match=r"can hold TraceState\.trace"):
+            gx.migrate(tx, sgd.init(ONE), ONE, ONE, old_tx=old_tx)
+
+
+@pytest.mark.parametrize("wrap", [gx.offloaded, gx.lazy])
+def test_a_decay_is_converted_within_a_wrapper_that_has_no_state_of_its_own(wrap):
+    old_tx, tx = wrap(gx.adam(1.0)), wrap(gx.adam(1.0, b2=0.95))
+    state = gx.migrate(tx, trained(gx.adam(1.0), 50), ONE, ONE, old_tx=old_tx)
+    assert_close(tx.update(ONE, state, ONE)[0]["w"], -ONE["w"])
+
+
+def test_a_decay_that_cannot_be_read_is_warned_of_or_noted():
+    old_tx = optax.adam(1.0)
+    with pytest.warns(MigrationWarning, match="does not tell the b2"):
+        next_step(old_tx, 50, gx.adam(1.0, b2=0.95))
+    plan = gx.plan_migration(optax.adam(1.0, b2=0.95), old_tx.init(ONE), ONE, ONE, old_tx=old_tx)
+    assert "does not tell its decays" in str(plan)
+
+
+@pytest.mark.parametrize(
+    ("old_tx", "tx"),
+    [
+        (gx.ema(0.9, debias=False), gx.ema(0.999, debias=False)),
+        (gx.trace(0.9), gx.trace(1.0)),
+        (gx.trace(1.0), gx.trace(0.9)),
+    ],
+    ids=["ema", "to_one", "from_one"],
+)
+def test_an_average_that_is_right_under_another_decay_stays(old_tx, tx):
+    state = trained(old_tx, 3)
+    assert_equal(gx.migrate(tx, state, ONE, ONE, old_tx=old_tx), state)
+
+
+@pytest.mark.parametrize("track_age", [False, True])
+def test_a_parameter_keeps_its_step_in_a_partition_with_another_count(track_age):
+    params, adam = dict.fromkeys("uvxy", jnp.ones(1)), gx.adam(1.0, track_age=track_age)
+    old_tx, tx = (
+        gx.partition({"a": adam, "b": adam}, {"u": "a", "v": v, "x": "b", "y": "b"}) for v in "ab"
+    )
+    state = trained(old_tx, 5, params)
+    state.inner_states["b"] = trained(old_tx, 3000, params).inner_states["b"]
+    state = jax.jit(lambda state: gx.migrate(tx, state, params, params))(state)
+    assert_close(tx.update(params, state)[0]["v"], -params["v"], 1e-3)
+
+
+def test_a_guard_does_not_hide_the_clock_of_an_accumulation():
+    old_tx = gx.apply_if_finite(accumulating(inject(gx.clip)(9.0), inner=gx.sgd(1.0)), 3)
+    tx = accumulating(inject(gx.clip)(9.0), inner=gx.apply_if_finite(gx.sgd(RAMP), 3))
+    state = gx.migrate(tx, trained(old_tx, 16), ONE, ONE)
+    assert steps(tx, state, ONE, 4)[0]["w"][3, 0, 0] == pytest.approx(-0.8)
+
+
+def test_a_restarted_schedule_keeps_its_place_when_it_is_injected():
+    state = gx.migrate(gx.adam(RAMP), trained(gx.adam(RAMP), 10), ONE, ONE, Restart())
+    tx = inject(gx.adam)(RAMP)
+    assert_close(tx.update(ONE, gx.migrate(tx, state, ONE, ONE))[0]["w"], -ONE["w"])
+
+
+def test_a_schedule_that_is_infinite_at_step_0_has_not_run_out():
+    tx = gx.sgd(lambda step: 1 / jnp.sqrt(step))
+    assert gx.step_count(gx.migrate(tx, gx.set_step_count(tx.init(ONE), 100), ONE, ONE)) == 100
+
+
+def test_a_plan_judges_the_state_that_it_is_applied_to():
+    tx = gx.sgd(RAMP)
+    with pytest.warns(MigrationWarning, match="Restart"):
+        gx.plan_migration(tx, tx.init(ONE), ONE, ONE).apply(gx.set_step_count(tx.init(ONE), 20))
+    injected, gathering = inject(gx.adam)(1.0).init(ONE), gx.MultiSteps(gx.adam(1.0), 4).init(ONE)
+    for before, later in [
+        (injected, gx.set_hyperparams(injected, b2=0.95)),
+        (gathering, gathering._replace(mini_step=jnp.int32(2))),
+    ]:
+        with pytest.raises(SurgeryError, match="has changed since"):
+            gx.plan_migration(gx.adam(1.0), before, ONE, ONE).apply(later)
+
+
+def test_a_second_moment_that_cannot_go_on_without_a_count_is_warned_of():
+    rmsprop = gx.rmsprop(1.0)
+    with pytest.warns(MigrationWarning, match="no step count.* nu is zero"):
+        assert next_step(rmsprop, 3, gx.adam(1.0)) == pytest.approx(-1, rel=1e-4)
 
 
 WARM_UP = gx.scale_by_age(gx.linear_schedule(0.0, 1.0, 4))

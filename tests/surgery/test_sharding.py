@@ -421,3 +421,14 @@ def test_a_new_weight_that_is_made_like_an_old_one_is_sharded_like_it(mesh):
     params, state = trained_on(mesh, ADAM)
     new, state = gx.graft(ADAM, state, params, lambda p: p | {"like": jnp.ones_like(p["w"])})
     assert_sharded([new["like"], state[0].mu["like"]], [params["w"].sharding] * 2)
+
+
+def test_sharded_weights_are_pruned_by_their_size(mesh):
+    params, state = trained_on(mesh, ADAM)
+
+    def prune(p):
+        return p | {"w": jnp.where(abs(p["w"]).max(1, keepdims=True) > 1.5, p["w"], 0)}
+
+    assert_close(
+        gx.graft(ADAM, state, params, prune), gx.graft(ADAM, trained(ADAM), whole(), prune)
+    )

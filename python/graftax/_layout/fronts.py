@@ -14,12 +14,13 @@ from graftax._core.factory.variants import Variant
 from graftax._core.state.components import Keys
 from graftax._core.state.raw import all_in_variables, is_flat, is_raw, nested, saved_keys, typed
 from graftax._core.types import OptState, Params, PyTree
-from graftax._layout.layout import Layout, Unit
+from graftax._layout.layout import Layout, Unit, feeds
 from graftax._layout.leaves import Leaves, Weights
 from graftax._layout.start import Start
 from graftax._layout.survey import survey
 from graftax._native import leaves_with_keys
 from graftax.combinators._hyperparams import arguments_of, makers
+from graftax.transforms._scale import scale, scale_by_learning_rate
 
 
 def first_layout(start: Start, model: Leaves) -> Layout:
@@ -130,7 +131,15 @@ def old_weights(params: Params, state: Leaves, new_params: Params) -> Weights:
 def made_by(layout: Layout, tx: Any, state: OptState) -> Layout:
     """`layout`, with what the calls that built `tx` tell about each unit."""
     calls: dict[Keys, list[Recipe]] = {}
+    rates: list[Keys] = []
+    after_rate: dict[Keys, bool] = {}
     for keys, call in makers(tx, state):
+        after_rate.setdefault(keys, any(feeds(rate, keys) for rate in rates))
+        step_size = call.arguments.get("step_size") if call.factory is scale else None
+        if call.factory is scale_by_learning_rate or (
+            isinstance(step_size, float) and step_size < 0
+        ):
+            rates.append(keys)
         calls.setdefault(keys, []).append(call)
     units = []
     for unit in layout.units:
@@ -140,7 +149,8 @@ def made_by(layout: Layout, tx: Any, state: OptState) -> Layout:
         around = next(filter(None, above), None)
         arguments = {k: v for call in around or () for k, v in arguments_of(call).items()}
         variant = getattr(own[-1].factory, "variant", None) if own else None
-        units.append(_as_variant(dataclasses.replace(unit, arguments=arguments), variant))
+        told = dataclasses.replace(unit, arguments=arguments, after_rate=after_rate.get(unit.keys))
+        units.append(_as_variant(told, variant))
     return dataclasses.replace(layout, units=tuple(units))
 
 

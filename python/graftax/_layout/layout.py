@@ -61,6 +61,7 @@ class Unit:
         slots: The arrays of each slot.
         others: The arrays of each other field, and those of a slot that belong to no parameter.
         arguments: Those of the calls that made it, where the optimizer is known.
+        after_rate: Its input has been scaled by the learning rate, if that is known.
         variant: The optimizer that it belongs to, if that is not the one its class is named for.
     """
 
@@ -74,6 +75,7 @@ class Unit:
     slots: Mapping[str, Column]
     others: Mapping[str, Cells]
     arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    after_rate: bool | None = None
     variant: Variant | None = None
 
     @property
@@ -116,6 +118,12 @@ class Unit:
             if isinstance(kind, Count) and self.others.get(field):
                 return next(iter(self.others[field].values())), kind
         return None
+
+
+def feeds(first: Keys, second: Keys) -> bool:
+    """Whether the link at one place comes before that at another in a chain, if it is earlier."""
+    fork = next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), None)
+    return fork is not None and first[:fork][-1:] != ("inner_states",)
 
 
 class Span(NamedTuple):

@@ -128,7 +128,7 @@ class _Written(Plan):
 
     def __init__(self, summary: Summary, notes: tuple[str, ...]) -> None:
         nothing: Any = None
-        compiled = Compiled(nothing, summary, notes)
+        compiled = Compiled(nothing, summary, notes, {})
         self._migration = Migration(compiled, *[nothing] * (len(Migration._fields) - 1))
         self.notes = notes
 

@@ -24,7 +24,7 @@ _DIAGNOSTIC = Global(learned=False)
     notfinite_count=_DIAGNOSTIC,
     last_finite=_DIAGNOSTIC,
     total_notfinite=_DIAGNOSTIC,
-    inner_state=Inner(skips=True),
+    inner_state=Inner(),
 )
 class ApplyIfFiniteState(NamedTuple):
     """The state of `apply_if_finite`.

@@ -26,7 +26,9 @@ from graftax.combinators._flatten import flatten
 from graftax.combinators._foreign import adapted
 from graftax.combinators._inject import first_inner, injected
 from graftax.combinators._injectable import FactoryCall
+from graftax.combinators._lazy import lazy
 from graftax.combinators._monitor import monitored
+from graftax.combinators._offloaded import offloaded
 from graftax.combinators._parallel import parallel
 from graftax.combinators._partition import partition
 from graftax.combinators._ranges import check_range
@@ -130,7 +132,7 @@ def _wrapped(made_by: Recipe, state: OptState) -> Iterator[tuple[Any, OptState, 
     """`_members`, for a factory that is no container of transformations."""
     arguments = made_by.arguments
     wrapped = [a for a in arguments.values() if hasattr(a, "init") and hasattr(a, "update")]
-    if made_by.factory in (flatten, adapted):
+    if made_by.factory in (flatten, adapted, lazy, offloaded):
         yield next(iter(arguments.values())), state, (), ()
     elif made_by.factory is monitored:
         pairs = zip(arguments["measures"].items(), state.measure_states, strict=True)

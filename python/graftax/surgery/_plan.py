@@ -23,7 +23,7 @@ from graftax._sharding.placement import sharding_of
 from graftax.surgery._migration import Held, Migration, need_arrays, planned
 from graftax.surgery.change.edits import Edit
 from graftax.surgery.run.memory import destination
-from graftax.surgery.run.program import Load, evaluate, loads, verdicts
+from graftax.surgery.run.program import Check, Load, evaluate, loads, verdicts
 
 
 def _paths_of(action: str, meaning: str) -> Any:
@@ -89,18 +89,29 @@ class Plan:
         def anywhere(leaves: list[Any]) -> list[Any]:
             return [np.asarray(x) if is_known(x) else kind_of(x).abstract() for x in leaves]
 
+        # A schedule need not pickle, and the warning about it does.
+        program = self._migration.compiled.program
+        if self._small is not None:
+            fixed = [check for check in program.checks if any(map(callable, check.args))]
+            rest = [check for check in program.checks if not any(map(callable, check.args))]
+            said = [Check(str, (), (message,)) for message in self._verdicts(fixed)]
+            program = program._replace(checks=(*rest, *said))
+        compiled = self._migration.compiled._replace(program=program)
         own = {"_before": anywhere(self._before), "_after": anywhere(self._after)}
-        return vars(self) | own | {"_migration": self._migration._replace(layouts=None)}
+        made = self._migration._replace(compiled=compiled, layouts=None)
+        return vars(self) | own | {"_migration": made}
+
+    def _verdicts(self, checks: Sequence[Check]) -> list[str]:
+        if self._small is None:
+            return []
+        scalars = evaluate([x for check in checks for x in check.scalars], self._small.__getitem__)
+        return verdicts(checks, scalars)
 
     @functools.cached_property
     def notes(self) -> tuple[str, ...]:
         """What else there is to know, as sentences, with the warnings that `apply` will give."""
         compiled = self._migration.compiled
-        if self._small is None:
-            return compiled.notes
-        checks = compiled.program.checks
-        scalars = evaluate([x for check in checks for x in check.scalars], self._small.__getitem__)
-        return (*compiled.notes, *verdicts(checks, scalars))
+        return (*compiled.notes, *self._verdicts(compiled.program.checks))
 
     def apply(self, state: OptState, new_params: Params = None) -> OptState:
         """Return the new state. `state` is not changed, and shares the arrays that are kept.
@@ -124,6 +135,12 @@ class Plan:
                 f"but the plan is for {kinds[groups[number]].shape}. Plan again."
             )
         need_arrays(held)
+        for number, value in self._migration.compiled.premises.items():
+            if held.peek(number) not in (None, value):
+                raise SurgeryError(
+                    f"The plan is for the value {value:g} at {held.stored.path(number)!r}, which "
+                    "has changed since. Plan again."
+                )
         after = self._after
         if new_params is not None:
             after = Weights.of(new_params, "new_params").leaves

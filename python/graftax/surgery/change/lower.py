@@ -15,12 +15,14 @@ from graftax._core.state.slots import Shape
 from graftax._core.types import Params
 from graftax._layout.leaves import Leaves, Numbers, Weights, as_numbers, labels, lookup
 from graftax._native import Ledger, Outline, blanks, filled, nearest_paths
+from graftax._sharding.sharded import entered
 from graftax.surgery.change import edits, nodes, weights
 from graftax.surgery.change.drafts import Draft, settled
 from graftax.surgery.change.nodes import Fresh, Node, Old, is_traced, namespace
 from graftax.surgery.change.problems import Problems, spelled
 from graftax.surgery.change.same import as_same_function
 from graftax.surgery.change.trace import traced
+from graftax.surgery.run.memory import destination
 from graftax.surgery.run.program import Expr, Load, Loader
 
 
@@ -46,6 +48,8 @@ class Change:
         left: What else reads old parameters.
         restart: The step that schedules go on from, if they start again.
         dropped_fields: Each `Drop` of some fields, for whoever knows which fields there are.
+        has_function: There is a function among the changes.
+        same_function: See `graft`.
         exact: The new weights were made by this change, and are no templates.
         ledger: The parameters' last paths.
         entries: Each new parameter's place in it.
@@ -56,6 +60,8 @@ class Change:
     left: tuple[Left, ...]
     restart: int | None
     dropped_fields: tuple[tuple[edits.Drop, frozenset[str]], ...]
+    has_function: bool
+    same_function: bool
     exact: bool
     ledger: Ledger
     entries: Numbers
@@ -101,6 +107,7 @@ class Lowering:
         self._drafts: dict[int, Draft] = {}
         self._olds: dict[int, Draft] = {}
         self._released: list[Draft] = []
+        self._was_reset: list[Draft] = []
         self._made_by: dict[int, edits.Edit | None] = {}
         self._restart: int | None = None
         self._dropped_fields: list[tuple[edits.Drop, frozenset[str]]] = []
@@ -110,6 +117,7 @@ class Lowering:
         self._like: dict[int, int] = {}
         self._moved = False
         functions = [i for i, change in enumerate(changes) if _is_function(change)]
+        self._has_function = bool(functions)
         for i, change in enumerate(changes):
             self._with_weights = exact or i < max(functions, default=0)
             if _is_function(change):
@@ -202,11 +210,14 @@ class Lowering:
                 rows = namespace(rows).isin(np.arange(size), rows)
             elif rows.shape != (size,):
                 raise ValueError(f"{self._name(entry)} has {size} rows, not {rows.shape}.")
+            gone = namespace(rows).where(rows, np.arange(size), -1)
+            self._was_reset.append(self._draft(entry).gathered(axis, gone))
             index = namespace(rows).where(rows, -1, np.arange(size))
             self._drafts[entry] = self._draft(entry).gathered(axis, index)
 
     def _release(self, entry: int) -> None:
         self._released.append(self._draft(entry))
+        self._was_reset.append(self._draft(entry))
         self._drafts[entry] = Draft.of(nodes.fresh(self._draft(entry).shape))
 
     def _drop(self, edit: edits.Drop, found: list[int]) -> None:
@@ -262,7 +273,9 @@ class Lowering:
         made, entries = self._current()
         drafts = list(map(self._draft, entries))
         origins = settled([(draft, None) for draft in drafts], lambda i: self._name(entries[i]))
-        result = traced(function, made.like, made.values, origins, self._load, self._same_function)
+        held = [self._old.leaves[x.number] if isinstance(x, Load) else None for x in made.values]
+        with entered(destination(self._old.leaves)):
+            result = traced(function, *made, origins, held, self._load, self._same_function)
         self._tree, self._size, self._like, self._moved = result.like, len(result.nodes), {}, False
         self._ledger = Ledger(Outline.of(result.like)[0])
         self._drafts = dict(enumerate(map(Draft.of, result.nodes)))
@@ -346,7 +359,8 @@ class Lowering:
             left.append(Left(node, None if entry in self._made_by else entry))
 
         if self._same_function:
-            changed = as_same_function(kept, changed, self._old.model)
+            reset = settled([(draft, None) for draft in self._was_reset], None)
+            changed = as_same_function(kept, changed, reset, self._old.model)
         kept[list(changed)] = [x.param if isinstance(x, Old) else -1 for x in changed.values()]
         changed = {param: x for param, x in changed.items() if not isinstance(x, Old)}
         return Change(
@@ -355,6 +369,8 @@ class Lowering:
             tuple(left),
             self._restart,
             tuple(self._dropped_fields),
+            self._has_function,
+            self._same_function,
             self._exact,
             self._ledger,
             entries,

@@ -99,7 +99,7 @@ class Scale(Node):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Noted(Node):
-    """The same weights, but a copy of others, or without some fields of their state."""
+    """The same weights, but cast, or a copy of others, or without some fields of their state."""
 
     copy: bool = False
     dropped: frozenset[str] = frozenset()

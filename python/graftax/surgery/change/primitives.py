@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from graftax._core.numerics import widen
 from graftax._core.state.slots import Shape
 from graftax.surgery.change import indexing, nodes
 from graftax.surgery.change.indexing import UntraceableError
 from graftax.surgery.change.merges import Sum
-from graftax.surgery.change.nodes import Node, Scale, fresh, gather, reshape, resized
+from graftax.surgery.change.nodes import Node, Noted, Scale, fresh, gather, reshape, resized
 from graftax.surgery.run.program import Call
 
 
@@ -61,6 +62,10 @@ def _altered(source: Node, factor: Any = None) -> Node:
     return Scale(source.shape, (source,), factor)
 
 
+def _cast(x: Operands, **_: Any) -> Node:
+    return Noted(x.results[0], (x.node(),))
+
+
 def _add(x: Operands, **_: Any) -> Node:
     a, b = (x.spread(i) if x.origins[i] else None for i in (0, 1))
     if a and b and a is not b:
@@ -93,7 +98,7 @@ def _multiply(x: Operands, **_: Any) -> Node:
 def _divide(x: Operands, **_: Any) -> Node:
     if x.origins[1]:
         raise UntraceableError("a division by weights")
-    return _altered(x.spread(0), x.factor(1, jnp.reciprocal))
+    return _altered(x.spread(0), x.factor(1, lambda f: 1 / widen(f)))
 
 
 def _dot(x: Operands, *, dimension_numbers: Any, **_: Any) -> Node:
@@ -125,7 +130,8 @@ def _reshape(x: Operands, *, dimensions: Any = None, new_sizes: Any = None, **_:
 
 def _broadcast(x: Operands, *, broadcast_dimensions: Sequence[int], **_: Any) -> Node:
     sizes, shape = dict(zip(broadcast_dimensions, x.shapes[0], strict=True)), x.results[0]
-    return nodes.broadcast(reshape(x.node(), (sizes.get(i, 1) for i in range(len(shape)))), shape)
+    node = nodes.transpose(x.node(), np.argsort(broadcast_dimensions).tolist())
+    return nodes.broadcast(reshape(node, (sizes.get(i, 1) for i in range(len(shape)))), shape)
 
 
 def _rows(source: Node, rows: Sequence[tuple[int, Any]]) -> Node:
@@ -254,8 +260,8 @@ _UNCHANGED = (
 # Each rule, and the inputs that it moves. The others are indices, which may depend on anything.
 RULES: dict[str, tuple[Callable[..., Node | list[Node]], slice]] = {
     **dict.fromkeys(_UNCHANGED.split(), (_same, _ALL)),
-    "convert_element_type": (lambda x, **_: _altered(x.node()), _ALL),
-    "reduce_precision": (lambda x, **_: _altered(x.node()), _ALL),
+    "convert_element_type": (_cast, _ALL),
+    "reduce_precision": (_cast, _ALL),
     "add": (_add, _ALL),
     "add_any": (_add, _ALL),
     "sub": (_subtract, _ALL),

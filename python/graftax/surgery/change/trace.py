@@ -17,11 +17,22 @@ from jax.extend.core import Literal
 from graftax._core.align import leaf_paths
 from graftax._core.errors import SurgeryError
 from graftax._core.jaxprs import bind
+from graftax._core.numerics import wide_dtype
 from graftax._core.types import Params
 from graftax.surgery.change import nodes
 from graftax.surgery.change.indexing import UntraceableError
 from graftax.surgery.change.merges import settled_merges
-from graftax.surgery.change.nodes import Merge, Node, Old, Scale, rewritten, thinned
+from graftax.surgery.change.nodes import (
+    Merge,
+    Node,
+    Noted,
+    Old,
+    Reshape,
+    Scale,
+    Transpose,
+    rewritten,
+    thinned,
+)
 from graftax.surgery.change.primitives import RULES, Operands
 from graftax.surgery.change.weights import known
 from graftax.surgery.run.program import Call, Const, Expr, Load, Loader, ordered
@@ -77,17 +88,23 @@ def traced(
     like: Params,
     values: Sequence[Expr],
     origins: Sequence[Node],
+    held: Sequence[Any],
     load: Loader,
     same_function: bool,
 ) -> Traced:
-    """Follow `function`, on parameters with those shapes, values and origins."""
+    """Follow `function`, on parameters with those shapes, values and origins.
+
+    `held` has the caller's own array for each that is unchanged so far, and else None.
+    """
     closed, result = _jaxpr_of(function, like)
     if not jax.tree.leaves(result) and jax.tree.leaves(like):
         name = getattr(function, "__name__", "The function")
         raise SurgeryError(f"{name} returned no weights. It must return the new parameters.")
     tracer = _Tracer(load)
     given = (Old(origin.shape, (), i) for i, origin in enumerate(origins))
-    outputs = tracer.jaxpr(closed, list(map(Value, values, given)), None)
+    inputs = list(map(Value, values, given))
+    tracer.closed_over = _closed_over(closed.jaxpr, inputs, held)
+    outputs = tracer.jaxpr(closed, inputs, None)
 
     def path(i: int) -> str:
         return repr(leaf_paths(result)[i])
@@ -106,8 +123,12 @@ def traced(
         if isinstance(node, Scale) and isinstance(before, Scale) and node.factor is not None:
             moments = same_function and before not in pooled
             needed = same_function or before in pooled
-            factor = tracer.array(node.factor, len(node.shape)) if needed else None
-            return Scale(node.shape, node.inputs, factor, moments, needed)
+            if not needed:
+                return Scale(node.shape, node.inputs)
+            factor = _widened(tracer.array(node.factor, len(node.shape)))
+            scaled = Scale(node.shape, node.inputs, factor, moments, weights=True)
+            # A term whose weight is zero has no part in a sum.
+            return scaled if moments else nodes.select(factor != 0, scaled, nodes.fresh(node.shape))
         return node
 
     return Traced(result, rewritten(found, on_origins), [output.expr for output in outputs])
@@ -134,6 +155,20 @@ def _jaxpr_of(function: Callable[[Params], Params], like: Params) -> Any:
         ) from error
 
 
+def _closed_over(jaxpr: Any, inputs: Sequence[Value], held: Sequence[Any]) -> dict[int, Value]:
+    """By `id`, the weights that a function may read from its closure in place of its argument.
+
+    As constants, those of `lambda p: {**params, "w": p["w"].T}` would lose their state.
+    """
+    atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
+    used, found = set(map(id, atoms)), dict[int, Value]()
+    for var, value, array in zip(jaxpr.invars, inputs, held, strict=True):
+        if id(var) not in used and isinstance(array, jax.Array | np.ndarray):
+            twice = Lost("the function's closure, where several parameters share one array")
+            found[id(array)] = value._replace(origin=twice) if id(array) in found else value
+    return found
+
+
 def _refusal(path: str, how: str) -> str:
     return (
         f"No state can follow the new weight {path}: it comes from {how}. Put that part in "
@@ -142,15 +177,22 @@ def _refusal(path: str, how: str) -> str:
     )
 
 
+def _widened(factor: Any) -> Any:
+    if jnp.iscomplexobj(factor):
+        raise SurgeryError("No slot can take a complex factor. Scale the weights by a real one.")
+    return factor.astype(wide_dtype(factor.dtype) if nodes.is_traced(factor) else np.float64)
+
+
 def _pooling_scales(roots: Sequence[Node]) -> set[Node]:
-    """The factors that only turn a sum into a mean, on either side of it."""
+    """The factors that only turn a sum into a mean: those of its terms, and the first after it."""
     order = ordered(roots)
-    pooled = set(ordered(node for node in order if isinstance(node, Merge)))
-    above: set[Node] = set()
+    apart = ordered(roots, lambda node: () if isinstance(node, Merge) else node.inputs)
+    sums: set[Node] = set()
     for node in order:
-        if isinstance(node, Merge) or (node.inputs and above.issuperset(node.inputs)):
-            above.add(node)
-    return pooled | above
+        same = isinstance(node, Noted | Reshape | Transpose) and node.inputs[0] in sums
+        sums.update([node] if same or isinstance(node, Merge) else [])
+    after = {node for node in order if isinstance(node, Scale) and node.inputs[0] in sums}
+    return after | set(order).difference(apart)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -170,6 +212,7 @@ class _Aligned:
 
     def __call__(self, x: Any) -> Any:
         sizes = dict(zip(self.axes, np.shape(x), strict=False))
+        x = jnp.transpose(x, np.argsort(self.axes).tolist()) if np.ndim(x) > 1 else x
         return jnp.reshape(x, [sizes.get(axis, 1) for axis in range(self.rank)])
 
 
@@ -178,6 +221,7 @@ class _Tracer:
         self._load = load
         self._known: dict[Expr, Any] = {}
         self._evaluations = 0
+        self.closed_over: dict[int, Value] = {}
 
     def array(self, value: Value, rank: int | None = None) -> Any:
         """A variable's value. With a `rank`, in a shape of that rank that broadcasts to its own."""
@@ -203,15 +247,20 @@ class _Tracer:
         """The results of a jaxpr. `site` names the call of JAX's own that it is part of."""
         jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         variables = dict(zip(jaxpr.invars, inputs, strict=True))
-        variables.update((v, Value(Const(x))) for v, x in zip(jaxpr.constvars, consts, strict=True))
+        variables.update(
+            (v, self._constant(x)) for v, x in zip(jaxpr.constvars, consts, strict=True)
+        )
 
         def read(atom: Any) -> Value:
-            return Value(Const(atom.val)) if isinstance(atom, Literal) else variables[atom]
+            return self._constant(atom.val) if isinstance(atom, Literal) else variables[atom]
 
         for equation in jaxpr.eqns:
             outputs = self._equation(equation, list(map(read, equation.invars)), site)
             variables.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
+
+    def _constant(self, value: Any) -> Value:
+        return self.closed_over.get(id(value)) or Value(Const(value))
 
     def _equation(self, equation: Any, inputs: list[Value], site: str | None) -> list[Value]:
         name, params = equation.primitive.name, equation.params
@@ -262,7 +311,7 @@ class _Tracer:
                 how,
             )
             try:
-                made = rule(operands, **equation.params)
+                made = rule(operands, **{k: _plain(v) for k, v in equation.params.items()})
                 return made if isinstance(made, list) else [made]
             except UntraceableError as error:
                 reason = f", {error}"
@@ -271,6 +320,13 @@ class _Tracer:
         exact = (not jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in equation.outvars)
         cast = equation.primitive.name == "convert_element_type"
         return [Lost(first, picked or (whole and not cast)) for whole in exact]
+
+
+def _plain(value: Any) -> Any:
+    """An equation's parameter with Python's ints, where `vmap` leaves NumPy's."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return int(value) if isinstance(value, np.integer) else value
 
 
 def _described(equation: Any, site: str | None) -> str:

@@ -54,14 +54,8 @@ def assign(
                 Piece(axes, shape, Apply(ops.full, (), (shape, _INT, 0)), frozenset(), intact=False)
                 for axes, shape in each or [((), ())]
             ]
-        had = sheet.count(giver or unit)
-        if (
-            giver
-            and giver.counter()
-            and None not in (had.value, count.value)
-            and had.value != count.value
-        ):
-            later = Apply(ops.combine, (now, had.expr), ("subtract",))
+        if giver and sheet.counts_differ(giver, unit):
+            later = Apply(ops.combine, (now, sheet.count(giver).expr), ("subtract",))
             pieces = [piece.revalued(ops.combine, "add", by=[later]) for piece in pieces]
         return pieces
 

@@ -36,11 +36,12 @@ class Source(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    """A migration, ready to run and to be shown."""
+    """A migration, ready to run and to be shown, for a state with the scalars `premises`."""
 
     program: Program
     summary: Summary
     notes: tuple[str, ...]
+    premises: dict[int, float | None]
 
 
 def compiled(
@@ -69,4 +70,6 @@ def compiled(
         problems.raise_any()
     said = [f"Let pass by strict=False. {line}" for line in problems.lines()]
     said += notes(sheet, by_fields=old.by_fields, guessed_optimizer=old.same_optimizer is None)
-    return Compiled(storage.program(sheet, start), Summary(sheet, lost), tuple(said))
+    return Compiled(
+        storage.program(sheet, start), Summary(sheet, lost), tuple(said), sheet.premises
+    )

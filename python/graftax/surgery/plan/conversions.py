@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 from graftax._core.state.slots import Slot
-from graftax._layout.layout import Layout, Unit
+from graftax._layout.layout import Layout, Unit, feeds
 from graftax.surgery.plan import forecast
 from graftax.surgery.plan.pieces import Piece
 from graftax.surgery.plan.sheet import Number, Sheet
@@ -15,11 +15,8 @@ from graftax.surgery.run.program import Apply, Check, Const, Expr
 def follows_normaliser(layout: Layout, unit: Unit, param: int) -> bool:
     """Whether an earlier link of its chain divides a parameter's gradient by a size of its own."""
     for other in layout.units[: layout.units.index(unit)]:
-        pairs = enumerate(zip(other.keys, unit.keys, strict=False))
-        fork = next((i for i, (a, b) in pairs if a != b), None)
-        side_by_side = fork is None or unit.keys[:fork][-1:] == ("inner_states",)
         divides = any(not s.signed and s.learned for s in map(other.slot, other.slots))
-        if divides and not side_by_side and other.holds(param):
+        if divides and feeds(other.keys, unit.keys) and other.holds(param):
             return True
     return False
 
@@ -35,22 +32,17 @@ def slot_in_place(layout: Layout, unit: Unit, field: str, param: int) -> Slot:
 
 
 def _sees_gradients(layout: Layout, unit: Unit, param: int) -> bool:
-    # A momentum that ends a chain comes after the learning rate.
-    late = unit.ends_chain and len(unit.slots) == 1
+    # Where the optimizer is not known, a momentum that ends a chain is taken to follow the rate.
+    late = unit.ends_chain and len(unit.slots) == 1 if unit.after_rate is None else unit.after_rate
     return not (late or follows_normaliser(layout, unit, param))
 
 
-def _holds(slot: Slot) -> tuple[str, str | None]:
+def _holds(unit: Unit, field: str) -> tuple[str, str | None]:
     """What `ops.reweighed` calls a slot's contents, and the name of its decay."""
-    if slot.debiased_by:
+    slot = unit.slot(field)
+    if slot.debiased_by and unit.arguments.get("debias", True):
         return "biased", slot.debiased_by
     return ("sum", slot.summed_by) if slot.summed_by else ("mean", None)
-
-
-def _differ(a: Number, b: Number) -> bool:
-    if a.assumed or b.assumed or a.expr == b.expr:
-        return False
-    return a.value is None or a.value != b.value
 
 
 class Conversions:
@@ -75,20 +67,20 @@ class Conversions:
             alike = _sees_gradients(sheet.old, found, old) and _sees_gradients(
                 sheet.new, unit, param
             )
-            return found if whole and alike else None
+            return found if whole and alike and not self.is_uncounted(unit) else None
         return found
+
+    def is_uncounted(self, unit: Unit) -> bool:
+        """Whether a unit's bias correction starts from step 0, at which its averages are zero."""
+        debiases = any(_holds(unit, field)[0] == "biased" for field in unit.slots)
+        return debiases and not any(old.counter() for old in self._sheet.old.units)
 
     def needed(self, holder: Unit, unit: Unit) -> bool:
         """Whether any slot of a unit of the same class must be converted."""
         shared = (field for field in unit.slots if field in holder.slots)
-        return self.counts_differ(holder, unit) or any(
+        return self._sheet.counts_differ(holder, unit) or any(
             self._changes(holder, f, unit, f) for f in shared
         )
-
-    def counts_differ(self, giver: Unit, unit: Unit) -> bool:
-        """Whether a unit is known to go on with another count than one of its givers had."""
-        had, has = (self._sheet.count(side).value for side in (giver, unit))
-        return bool(giver.counter() and unit.counter()) and None not in (had, has) and had != has
 
     def _changes(self, giver: Unit, name: str, unit: Unit, field: str) -> bool:
         if (key := (giver, name, unit, field)) not in self._known:
@@ -98,7 +90,7 @@ class Conversions:
     def _change(self, giver: Unit, name: str, unit: Unit, field: str) -> bool:
         """Whether the two slots would hold different numbers after the same gradients."""
         sheet = self._sheet
-        (had, b), (has, new_b) = _holds(giver.slot(name)), _holds(unit.slot(field))
+        (had, b), (has, new_b) = _holds(giver, name), _holds(unit, field)
         if sheet.pairing.family[giver] != sheet.pairing.family[unit]:
             for side, decay, holds in (giver, b, had), (unit, new_b, has):
                 if decay and (found := sheet.decay(side, decay)).assumed:
@@ -112,9 +104,17 @@ class Conversions:
         ages_change = (
             has == "biased"
             and not unit.births
-            and (giver.births or self.counts_differ(giver, unit))
+            and (giver.births or self._sheet.counts_differ(giver, unit))
         )
-        return bool(ages_change) or _differ(sheet.decay(giver, b), sheet.decay(unit, new_b))
+        before, after = sheet.decay(giver, b), sheet.decay(unit, new_b)
+        if before.assumed != after.assumed and sheet.optimizer_changed and has == "biased":
+            scalars = sheet.count(giver).expr, before.expr, after.expr
+            sheet.checks.append(Check(forecast.unread, scalars, (unit.title, b)))
+        if before.assumed or after.assumed or before.expr == after.expr:
+            return bool(ages_change)
+        if same := before.value is not None and before.value == after.value:
+            sheet.rely_on(before.expr, after.expr)
+        return bool(ages_change) or not same
 
     def converted(
         self, piece: Piece, giver: Unit, name: str, unit: Unit, field: str, old: int
@@ -123,20 +123,34 @@ class Conversions:
         if not self._changes(giver, name, unit, field):
             return piece
         sheet = self._sheet
-        (had, b), (has, new_b) = _holds(giver.slot(name)), _holds(unit.slot(field))
+        (had, b), (has, new_b) = _holds(giver, name), _holds(unit, field)
         before, after = (
             sheet.decay(u, d) if d else Number(Const(0.0), 0)
             for u, d in ((giver, b), (unit, new_b))
         )
-        if before.assumed and sheet.pairing.family[giver] == sheet.pairing.family[unit]:
-            before = after
+        if sheet.pairing.family[giver] == sheet.pairing.family[unit]:
+            before, after = (
+                (after, after)
+                if before.assumed
+                else (before, before)
+                if after.assumed
+                else (before, after)
+            )
         age = self._age(giver, old, piece)
-        new_age = age if unit.births and giver.counter() else sheet.count(unit).expr
+        new_age = (
+            age
+            if (unit.births and giver.counter()) or not unit.counter()
+            else sheet.count(unit).expr
+        )
         return piece.revalued(ops.reweighed, had, has, by=[before.expr, age, after.expr, new_age])
 
     def _age(self, giver: Unit, old: int, piece: Piece) -> Expr:
         """The number of updates that each entry of an old array has seen."""
         sheet, count = self._sheet, self._sheet.count(giver).expr
+        if not giver.counter():
+            # A momentum has no count of its own. Without any, it is taken to have built up.
+            beside = (u for u in sheet.old.units if u.clock == giver.clock and u.counter())
+            return next((sheet.count(unit).expr for unit in beside), Const(2**30))
         if not giver.births:
             return count
         born: list[Expr] = []

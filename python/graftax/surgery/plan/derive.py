@@ -11,7 +11,7 @@ from graftax._core.state.components import Keys
 from graftax._core.state.per_axis import per_axis, square_per_axis
 from graftax._core.state.slots import Axes, Shape, Slot
 from graftax._layout.layout import Layout, Unit
-from graftax.surgery.change.nodes import Node, Old
+from graftax.surgery.change.nodes import Node, Old, reads
 from graftax.surgery.plan.conversions import Conversions, slot_in_place
 from graftax.surgery.plan.follow import Follower
 from graftax.surgery.plan.pieces import Piece, expanded, summary_of
@@ -46,7 +46,9 @@ class Wanted:
         def by_element(old: Old) -> list[Piece]:
             return expanded(start(old), old.shape, slot)
 
-        follow = Follower(slot, dtype, start, _is_dropped)
+        is_split = sheet.change.has_function and any(sheet.readers[p] > 1 for p in reads(node))
+        by_share = is_split or sheet.change.same_function
+        follow = Follower(slot, dtype, start, _is_dropped, by_share=by_share)
         pieces, piece, summary = follow(node), None, summary_of(slot)
         # A summary that one input lost would pass for that of fresh entries.
         pieces = [] if follow.hides_loss else pieces

@@ -29,6 +29,8 @@ class Follower:
         dtype: The dtype of its pieces.
         start: Gives an old parameter's pieces.
         is_dropped: Whether a piece is gone once some fields are.
+        by_share: A sum over an axis goes by the share of its rows that go on. A part that is split
+            off needs that. Where rows are only cut or added, the sum stays as it is.
 
     Attributes:
         lossy: A piece was let go.
@@ -43,7 +45,10 @@ class Follower:
         dtype: Any,
         start: Callable[[nodes.Old], list[Piece]],
         is_dropped: Callable[[Piece, frozenset[str]], bool] = lambda piece, fields: False,
+        *,
+        by_share: bool = False,
     ) -> None:
+        self._by_share = by_share
         self._slot, self._dtype, self._start, self._is_dropped = slot, dtype, start, is_dropped
         self._summary = summary_of(slot)
         self.lossy = self.hides_loss = self.regrouped = False
@@ -91,6 +96,9 @@ class Follower:
             (i,) = lacking
             after[i] = _rebalanced(before[i], before[1 - i], after[1 - i], axis)
         if not isinstance(index, int):
+            for i in lacking if self._by_share and self._summary == "sum" else ():
+                rows = int((index >= 0).sum()) if isinstance(index, np.ndarray) else len(index)
+                after[i] = after[i].scaled(rows / size)
             return list(after)
 
         # The covariance between the layers has no meaning for one, and is no loss.
@@ -144,6 +152,9 @@ class Follower:
 
     def _scale(self, node: nodes.Scale, piece: Piece) -> Piece | None:
         slot, factor = self._slot, node.factor
+        if not (slot.learned or slot.births or slot.derived):
+            # Such as the rounding error of a weight that had another value.
+            return None
         power = slot.degree if node.moments and not slot.births else 0
         power = int(node.weights) if slot.copies_params else power
         if power is None:

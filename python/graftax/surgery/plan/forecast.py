@@ -7,18 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from graftax._core.errors import SurgeryError
 from graftax._layout.layout import Unit
-from graftax.surgery.change.nodes import reads
+from graftax.surgery.change.nodes import Node, Scale, reads
 from graftax.surgery.plan.pieces import Piece
 from graftax.surgery.plan.sheet import Sheet
 from graftax.surgery.run.ops import TOLERATED
-from graftax.surgery.run.program import Check, Const, Expr
+from graftax.surgery.run.program import Check, Const, Expr, ordered
 
 _STEPS = np.arange(1, 1001)
-_RATES = "learning_rate", "step_size_fn"
+_RATES = "learning_rate", "lr", "step_size_fn"
 # A rate that is this much below an earlier one no longer trains.
 _SPENT = 1e-6
 _NO_COUNT = (
@@ -116,6 +117,26 @@ def shared_ages(sheet: Sheet, unit: Unit, param: int, worst: Sequence[Expr]) -> 
     sheet.checks.append(Check(too_young, (*worst, b1, b2), (sheet.new.model.path(param),)))
 
 
+def weights(sheet: Sheet, unit: Unit, field: str, node: Node) -> None:
+    """`migrate` may have only templates, so a slot of weights cannot follow their new values."""
+    altered = any(isinstance(x, Scale) and not x.weights for x in ordered([node]))
+    if altered and not sheet.change.exact:
+        message = (
+            f"A function changes the values of weights that {unit.title}.{field} also holds. "
+            "migrate only moves those, so the weights will be drawn back. Use gx.graft."
+        )
+        sheet.checks.append(Check(str, (), (message,)))
+
+
+def uncounted(sheet: Sheet, unit: Unit, field: str) -> None:
+    """A moment that is converted to a bias correction at step 0 becomes zero."""
+    message = (
+        f"The old state has no step count, so {_where(unit)} starts at step 0, where {field} is "
+        "zero. The old average is lost. Drop it to say that it may go."
+    )
+    sheet.checks.append(Check(str, (), (message,)))
+
+
 def rates(sheet: Sheet, unit: Unit, unchanged: bool) -> None:
     """Predict a scheduled rate, unless the optimizer is known to be `unchanged`."""
     counter = unit.counter()
@@ -128,14 +149,8 @@ def rates(sheet: Sheet, unit: Unit, unchanged: bool) -> None:
             f"Restart cannot move the schedule of {_where(unit)}, whose count also weighs its "
             "averages. Wrap its factory in gx.inject_hyperparams, which counts for the schedule."
         )
-    count = sheet.count(unit)
-    if unchanged and sheet.change.restart is None:
-        return
-    if count.value is None:
-        sheet.checks.append(Check(spent, (count.expr,), (rate,)))
-    elif message := spent(count.value, rate):
-        # A schedule need not pickle, and its verdict does.
-        sheet.checks.append(Check(str, (), (message,)))
+    if not unchanged or sheet.change.restart is not None:
+        sheet.checks.append(Check(spent, (sheet.count(unit).expr,), (rate,)))
 
 
 def _ratios(age: float, counted: float, b1: float, b2: float) -> Any:
@@ -219,21 +234,31 @@ def assumed(count: float, title: str, name: str, value: float) -> str | None:
     )
 
 
+def unread(count: float, before: float, after: float, title: str, name: str) -> str | None:
+    """A decay that may have changed, in an optimizer that does not tell it."""
+    shares = [1 - decay ** max(count, 1) for decay in (before, after)]
+    if not count or max(shares) <= TOLERATED * min(shares):
+        return None
+    return (
+        f"One of tx and old_tx does not tell the {name} of {title}, so it was not converted. If "
+        f"it went from {before:.4g} to {after:.4g}, an average is off by "
+        f"{max(shares) / min(shares):.1f} times. Pass graftax's optimizers as tx and old_tx."
+    )
+
+
 def spent(count: float, schedule: Callable[[Any], Any]) -> str | None:
     """A schedule that has run out by the step that it is to go on from."""
 
-    def sizes(steps: Any) -> list[Any]:
+    def size(step: float) -> float:
         with jax.ensure_compile_time_eval():
-            return [schedule(np.int32(step)) for step in steps]
+            rate = schedule(jnp.int32(step))
+        return np.nan if isinstance(rate, jax.core.Tracer) else float(np.abs(rate).max())
 
     step = min(int(count), 2**31 - 2)
-    values = sizes(
-        [step, step + 1, *np.unique([0, *np.geomspace(1, max(step, 1), 12).astype(int)])]
-    )
-    if any(isinstance(value, jax.core.Tracer) for value in values):
+    if not step or not (now := max(size(step), size(step + 1))) < 10 * _SPENT:
         return None
-    now, later, *before = (np.abs(value).max() for value in values)
-    if max(now, later) >= _SPENT * max(before):
+    before = [size(earlier) for earlier in np.unique(np.geomspace(1, step, 12).astype(int))]
+    if now >= _SPENT * max(filter(np.isfinite, before), default=0):
         return None
     return (
         f"The learning rate's schedule goes on from step {step:,}, by which it has fallen to "

@@ -62,7 +62,9 @@ def check_fields(old: Layout, edit: Drop, fields: frozenset[str], problems: Prob
     known = own.union(*(declared.fields for declared in declarations())) if fields & own else own
     for name in sorted(fields - known):
         slots = sorted({field for unit in old.units for field in unit.slots})
-        fix = f"It has the slots {slots}.{did_you_mean(name, own)}"
+        near = nearest_paths((name,), slots, 1) or slots[:1]
+        hint = did_you_mean(name, own) or "".join(f" The nearest is {x!r}." for x in near)
+        fix = f"It has the slots {slots}.{hint}"
         problems.add("An edit names a field that the state lacks", repr(edit), fix)
 
 
@@ -143,7 +145,11 @@ class Losses:
         whole = any(isinstance(node, Old) for node in nodes)
         if not whole and (len(taken) < len(readers) or not taken or self._drops_fields):
             self.lost.append(Lost(number, param, field, offered, nodes))
-        if whole or not slot.learned or (slot.window and gathered(sheet, unit, slot) == 0):
+        if whole or not slot.learned:
+            return
+        if slot.window and gathered(sheet, unit, slot) == 0:
+            if not taken and any(self._wants(reader, param, field) for reader in readers):
+                sheet.rely_on(sheet.read(unit.others[slot.window][()]))
             return
         covered = (
             self._counts.of(nodes, param, field)

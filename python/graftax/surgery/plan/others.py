@@ -69,11 +69,15 @@ def _assign_count(
         if kind.schedule and sheet.change.restart is not None:
             step = Const(sheet.change.restart + kind.start)
             sheet.compute(
-                number, step, "converted", [], f"starts again at {sheet.change.restart:,}"
+                number,
+                step,
+                "converted",
+                [*theirs.values()],
+                f"starts again at {sheet.change.restart:,}",
             )
         elif key in theirs:
             sheet.sources[number] = theirs[key]
-        elif found := _steps(sheet, giver, _clock(unit, kind)):
+        elif found := _steps(sheet, giver, _clock(unit, kind), kind.schedule):
             value = Apply(ops.combine, (found[0], Const(kind.start)), ("add",))
             sheet.compute(number, value, "converted", found[1:], "goes on from the old step")
 
@@ -84,23 +88,25 @@ def _clock(unit: Unit, kind: Count) -> Keys:
     return (*unit.keys, next(gates)) if kind.inner else unit.clock
 
 
-def _old_clock(sheet: Sheet, clock: Keys) -> Keys | None:
-    """The old clock that a new one goes on from, if the wrapper that makes it was there."""
+def _old_clock(sheet: Sheet, clock: Keys) -> Keys:
+    """The old clock that a new one goes on from: that of the nearest wrapper that was there."""
     gate = next((unit for unit in sheet.new.units if clock and unit.keys == clock[:-1]), None)
     if gate is None:
         return ()
     namesake = sheet.pairing.namesake(gate)
-    return (*namesake.keys, clock[-1]) if namesake else None
+    return (*namesake.keys, clock[-1]) if namesake else _old_clock(sheet, gate.clock)
 
 
 def _runs_with(sheet: Sheet, unit: Unit, old: Unit) -> bool:
     """False if the old unit was on the other side of a wrapper that skips calls, and stays."""
     ours = _old_clock(sheet, unit.clock)
     goes_on = {_old_clock(sheet, other.clock) for other in sheet.new.units} | {()}
-    return ours is None or ours == old.clock or old.clock not in goes_on
+    return ours == old.clock or old.clock not in goes_on
 
 
-def _steps(sheet: Sheet, giver: Unit | None, clock: Keys) -> tuple[Expr, int] | None:
+def _steps(
+    sheet: Sheet, giver: Unit | None, clock: Keys, schedule: bool
+) -> tuple[Expr, int] | None:
     """The number of updates so far on a new clock, and the old counter that tells it."""
     counters = [
         (unit, next(iter(unit.others[field].values())), kind)
@@ -110,6 +116,8 @@ def _steps(sheet: Sheet, giver: Unit | None, clock: Keys) -> tuple[Expr, int] | 
     ]
     wanted = _old_clock(sheet, clock)
     on_clock = [c for c in counters if _clock(c[0], c[2]) == wanted]
+    # After a `Restart`, schedules count apart from the rest.
+    on_clock.sort(key=lambda counter: counter[2].schedule != schedule)
     own = [counter for counter in counters if counter[0] is giver]
     if not counters:
         return None

@@ -35,8 +35,12 @@ class Pairing:
         """The old unit of the same class that has a parameter's slots for `unit`."""
         olds, news = self._kin[self.family[unit]]
         if len(olds) == len(news) == 1:
-            return olds[0] if olds[0].holds(old_param) else None
-        return self._among(olds, news, old_param, new_param).get(unit)
+            found = olds[0] if olds[0].holds(old_param) else None
+        else:
+            found = self._among(olds, news, old_param, new_param).get(unit)
+        # Behind the learning rate, a momentum has the other sign.
+        crosses = found and {_after_rate(found), _after_rate(unit)} == {True, False}
+        return None if crosses and _holds(unit, "gradient") else found
 
     def holders(self, unit: Unit, kept: Numbers) -> Iterator[tuple[Unit | None, Numbers]]:
         """`holder` for all of a unit's parameters that are `kept`, in groups that share one."""
@@ -95,6 +99,11 @@ class Pairing:
         elif new:
             self.ambiguous.update(old)
         return pairs
+
+
+def _after_rate(unit: Unit) -> bool | None:
+    is_first = all(step == 0 for step in unit.route)
+    return False if unit.after_rate is None and is_first else unit.after_rate
 
 
 def _holds(unit: Unit, quantity: str) -> bool:

@@ -1,5 +1,6 @@
 """The worksheet of a plan: what is known so far about where each new array comes from."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from graftax._core.state.slots import Hyperparams
 from graftax._layout.layout import Layout, Span, Unit
 from graftax.combinators._inject import Injected
 from graftax.surgery.change.lower import Change
+from graftax.surgery.change.nodes import reads
 from graftax.surgery.plan.pairing import Pairing
 from graftax.surgery.run import ops
 from graftax.surgery.run.program import Apply, Check, Const, Expr, Load
@@ -52,6 +54,7 @@ class Sheet:
         takers: For old arrays, the changed parameters that got them.
         obstacles: Why some old arrays that had an heir could not be given to it.
         checks: What to warn of.
+        premises: The old scalars whose values decided something, and those values.
     """
 
     def __init__(
@@ -73,6 +76,8 @@ class Sheet:
         self.takers: dict[int, set[int]] = {}
         self.obstacles: dict[int, str] = {}
         self.checks: list[Check] = []
+        self.premises: dict[int, float | None] = {}
+        self.optimizer_changed = same_optimizer is False
         self._decays: dict[tuple[Unit, str], Number] = {}
 
     def _alike(self) -> bool:
@@ -89,6 +94,12 @@ class Sheet:
     def same_model(self) -> bool:
         """Whether the parameters are the old ones, in the old order."""
         return np.array_equal(self.change.kept, np.arange(len(self.old.model)))
+
+    @functools.cached_property
+    def readers(self) -> collections.Counter[int]:
+        """How many new parameters come from each old one."""
+        changed = (param for node in self.change.nodes.values() for param in reads(node))
+        return collections.Counter([*self.change.kept.tolist(), *changed])
 
     def compute(
         self, number: int, value: Expr, action: str, sources: Sequence[int], detail: str = ""
@@ -129,6 +140,23 @@ class Sheet:
         if kind.start:
             value = Apply(ops.combine, (value, Const(kind.start)), ("subtract",))
         return Number(value, known and known - kind.start)
+
+    def counts_differ(self, giver: Unit, unit: Unit) -> bool:
+        """Whether a unit may go on with another count than one of its givers had."""
+        theirs, ours = giver.counter(), unit.counter()
+        if not (theirs and ours):
+            return False
+        remark = self.remarks.get(ours[0])
+        source = remark.sources[0] if remark and remark.sources else self.sources[ours[0]]
+        had, has = self.count(giver).value, self.count(unit).value
+        # Counts on one clock that are equal stay so.
+        return bool(source not in (theirs[0], -1) and (had is None or had != has))
+
+    def rely_on(self, *scalars: Expr) -> None:
+        """Note that the plan is only right while those of the old state keep their values."""
+        self.premises.update(
+            (x.number, self.peek(x.number)) for x in scalars if isinstance(x, Load)
+        )
 
     def decay(self, unit: Unit, name: str) -> Number:
         """A decay of an old or new unit. If nothing tells it, the usual one is assumed."""

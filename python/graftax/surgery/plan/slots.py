@@ -145,7 +145,10 @@ class Slots:
         for source in sources:
             sheet.takers.setdefault(source, set()).add(param)
         if unit.slot(field).copies_params:
+            forecast.weights(sheet, unit, field, node)
             value = self._distances.kept(node, param, piece, sheet.first(number), dtype)
+        if not piece.intact and self._conversions.is_uncounted(unit) and _reweighs(value):
+            forecast.uncounted(sheet, unit, field)
         if piece.intact and value is piece.value:
             sheet.sources[number] = next(n for n in sources if sheet.old.shape(n) == piece.shape)
             return
@@ -166,17 +169,15 @@ class Slots:
     def _is_sole(self, node: Node) -> bool:
         """Whether a conversion may give an old array back, as no other leaf can have it."""
         unchanged = all(isinstance(x, Old | Gather) for x in ordered([node]))
-        return unchanged and all(self._readers[param] == 1 for param in reads(node))
-
-    @functools.cached_property
-    def _readers(self) -> collections.Counter[int]:
-        change = self._sheet.change
-        changed = (param for node in change.nodes.values() for param in reads(node))
-        return collections.Counter([*change.kept.tolist(), *changed])
+        return unchanged and all(self._sheet.readers[param] == 1 for param in reads(node))
 
 
 def _is_leaf(layout: Layout, number: int) -> bool:
     return number not in layout.spans and number not in layout.scales
+
+
+def _reweighs(value: Expr) -> bool:
+    return any(isinstance(node, Apply) and node.op is ops.reweighed for node in ordered([value]))
 
 
 def _computes(value: Expr) -> bool:

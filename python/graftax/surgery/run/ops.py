@@ -136,15 +136,17 @@ def reweighed(x: Array, *scalars: Any) -> Array:
 
     def share(b: Array, age: Array, holds: str) -> Any:
         b = jnp.asarray(b, jnp.float32)
-        if holds == "biased":
-            return 1 - b ** jnp.asarray(age, jnp.float32)
-        return divide(jnp.ones_like(b), 1 - b) if holds == "sum" else jnp.ones_like(b)
+        steps = jnp.asarray(age, jnp.float32)
+        if holds == "sum":
+            return jnp.where(b == 1, steps, divide(1 - b**steps, 1 - b))
+        return 1 - b**steps if holds == "biased" else jnp.ones_like(b)
 
     ratio = divide(*jnp.broadcast_arrays(share(new_b, new_age, has), share(b, age, had)))
     if had == has:
         same = (b == new_b) & ((age == new_age) | (had != "biased"))
         # A momentum that is too small only takes some steps to build up.
-        ratio = jnp.where(same | ((had == "sum") & (ratio * TOLERATED > 1)), 1, ratio)
+        too_large = (ratio * TOLERATED < 1) & (ratio > 0) & (b != 1)
+        ratio = jnp.where(same | ((had == "sum") & ~too_large), 1, ratio)
     return times(x, ratio)
 
 
