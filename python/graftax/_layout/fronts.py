@@ -149,7 +149,8 @@ def made_by(layout: Layout, tx: Any, state: OptState) -> Layout:
         around = next(filter(None, above), None)
         arguments = {k: v for call in around or () for k, v in arguments_of(call).items()}
         variant = getattr(own[-1].factory, "variant", None) if own else None
-        told = dataclasses.replace(unit, arguments=arguments, after_rate=after_rate.get(unit.keys))
+        place = after_rate.get(unit.keys) if rates else None
+        told = dataclasses.replace(unit, arguments=arguments, after_rate=place)
         units.append(_as_variant(told, variant))
     return dataclasses.replace(layout, units=tuple(units))
 
