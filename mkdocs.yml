@@ -15,6 +15,7 @@ nav:
       - cookbook.md
       - surgery.md
       - resuming.md
+      - checkpoints.md
       - sharding.md
       - precision.md
       - sparse.md
@@ -40,6 +41,7 @@ nav:
       - api/graftax.md
       - api/contrib.md
       - api/surgery.md
+      - api/checkpoint.md
       - api/tree.md
       - api/schedules.md
       - api/losses.md

@@ -1,6 +1,10 @@
 """Check that the installed graftax is whole and works. `.ci/packaging` runs this."""
 
+import importlib.util
+import json
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -19,4 +23,26 @@ updates, state = tx.update({"w": jnp.array([3.0, -3.0])}, tx.init(params), param
 np.testing.assert_allclose(gx.apply_updates(params, updates)["w"], [0.9, 1.1], rtol=1e-4)
 assert gx.tree_utils.tree_get(state, "count") == 1
 assert gx.opt_list.config(999).idx == 999
+
+
+def graftax(*words):
+    command = [Path(sys.executable).with_name("graftax"), *words]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+with tempfile.TemporaryDirectory() as name:
+    source, target = Path(name, "source"), Path(name, "target")
+    if "--checkpoint" in sys.argv:
+        import orbax.checkpoint as ocp
+
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(source, {"params": params, "opt_state": state})
+        done = graftax("graft", source, target, "--rename", "w", "v")
+        assert done.returncode == 0, done.stderr
+        arrays = json.loads(graftax("inspect", target, "--json").stdout)["arrays"]
+        assert "opt_state/0/mu/v" in [array["path"] for array in arrays]
+    else:
+        assert importlib.util.find_spec("orbax") is None, "the extra is installed"
+        done = graftax("inspect", name)
+        assert (done.returncode, "graftax[checkpoint]" in done.stderr) == (2, True), done.stderr
 print("  works")

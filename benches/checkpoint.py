@@ -1,10 +1,11 @@
 """Surgery on disk: its memory, and its time against Orbax's own restore and save.
 
 Each contender is a process of its own. `python benches/checkpoint.py 8` runs it at 8 GiB, which
-takes 24 GiB of the temporary folder, and about as much memory for Orbax.
+takes 16 GiB of the temporary folder, and most of that in memory for Orbax.
 """
 
 import json
+import math
 import os
 import pathlib
 import resource
@@ -20,11 +21,19 @@ MIB = 2**20
 CAP = 2048 * MIB
 
 
+def checkpointer():
+    """Orbax, with at most 2 GB in flight. Otherwise, it takes over twice a checkpoint's size."""
+    import orbax.checkpoint as ocp
+
+    limits = {"save_concurrent_gb": 2, "restore_concurrent_gb": 2}
+    return ocp.Checkpointer(ocp.StandardCheckpointHandler(**limits))
+
+
 def make(folder, gib):
     """Weights and Adam's moments: a table to grow, one array a quarter of all, and layers."""
+    import jax.numpy as jnp
     import numpy as np
     import optax
-    import orbax.checkpoint as ocp
 
     rows = int(float(gib) * 2**30 / 3 / 4096)
     table = min(rows // 8, 2**15)
@@ -32,10 +41,9 @@ def make(folder, gib):
     shapes |= {f"layer_{i}": (rows - table - rows // 4) // 32 for i in range(32)}
     # Longer than the compressor's window, so that it is as hard to compress as real weights are.
     noise = np.random.default_rng(0).random(2**22, np.float32)
-    params = {name: np.resize(noise, (n, 1024)) for name, n in shapes.items()}
+    params = {name: jnp.asarray(np.resize(noise, (n, 1024))) for name, n in shapes.items()}
     state = optax.ScaleByAdamState(np.array(10, np.int32), params, params), optax.EmptyState()
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder / "source", {"params": params, "opt_state": state})
+    checkpointer().save(folder / "source", {"params": params, "opt_state": state})
     return {"changed": (table + 128) * 4096, "largest": shapes["experts"] * 4096}
 
 
@@ -48,37 +56,43 @@ def grow(p):
 def work(name, folder):
     """One contender's seconds after its imports, and its peak memory above the idle process."""
     import jax.numpy as jnp
-    import orbax.checkpoint as ocp
 
     import graftax as gx
 
+    orbax = checkpointer()
     jnp.zeros(1).block_until_ready()
     idle, start, cpu = psutil.Process().memory_info().rss, time.perf_counter(), time.process_time()
     if name == "orbax":
-        with ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(folder / "target", checkpointer.restore(folder / "source"))
-    elif name == "inspect":
-        gx.checkpoint.describe(folder / "source")
+        orbax.save(folder / "target", orbax.restore(folder / "source"))
     else:
-        gx.checkpoint.graft(folder / "source", folder / "target", grow, dry_run=name == "plan")
+        gx.checkpoint.graft(folder / "source", folder / "target", grow)
     seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
     return {"seconds": seconds, "cpu": cpu, "above": peak - idle, "peak": peak}
 
 
-def apart(*words, cap=None):
+def apart(*words, cap=math.inf):
     """Run this file in a new process, which is killed if its resident memory passes `cap`."""
-    start = time.perf_counter()
     with psutil.Popen(
         [sys.executable, __file__, *map(str, words)], stdout=subprocess.PIPE
     ) as child:
         while child.poll() is None:
-            if cap and child.memory_info().rss > cap:
+            if child.memory_info().rss > cap or psutil.virtual_memory().available < CAP:
                 child.kill()
-                raise MemoryError(f"{words[0]} passed the cap.")
+                raise MemoryError(f"{words[0]} passed the cap, or memory ran short.")
             time.sleep(0.02)
-        return json.loads(child.stdout.read()) | {"whole": time.perf_counter() - start}
+        return json.loads(child.stdout.read())
+
+
+def command(*words):
+    """The seconds and the CPU time of the command, from start to end: the best of three."""
+    found = []
+    for _ in range(3):
+        start, before = time.perf_counter(), sum(os.times()[2:4])
+        subprocess.run([sys.executable, "-m", "graftax", *words], check=True, capture_output=True)
+        found.append((time.perf_counter() - start, sum(os.times()[2:4]) - before))
+    return min(found)
 
 
 def measured(gib):
@@ -86,9 +100,14 @@ def measured(gib):
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
         found = {"sizes": apart("make", folder, gib)}
-        for contender in "inspect", "plan", "graft", "orbax":
+        paths, change = (folder / "source", folder / "target"), f"--change={__file__}:grow"
+        found["inspect"] = command("inspect", paths[0])
+        found["plan"] = command("graft", *paths, change, "--dry-run")
+        for contender in "graft", "orbax":
             os.sync()
-            found[contender] = apart(contender, folder, cap=None if contender == "orbax" else CAP)
+            found[contender] = apart(
+                contender, folder, cap=math.inf if contender == "orbax" else CAP
+            )
             shutil.rmtree(folder / "target", ignore_errors=True)
         return found
 
@@ -113,8 +132,8 @@ def rows(gib=0.8):
     ratio = ours["seconds"] / theirs["seconds"]
     yield Row(f"{work}: time over Orbax's restore and save", ratio, detail=detail, at_most=1.5)
     for name, title in ("inspect", "Inspect"), ("plan", "Dry run on"):
-        detail = f"{found[name]['seconds']:.2f} s without starting Python and JAX"
-        yield Row(f"{title} {gib:g} GiB", found[name]["whole"], " s", detail, at_most=3)
+        seconds, cpu = found[name]
+        yield Row(f"{title} {gib:g} GiB", seconds, " s", f"{cpu:.1f} s of CPU time", at_most=3)
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ def test_a_terminal_gets_a_bar_with_bytes_and_time_left(source, tmp_path, capsys
 
 def test_without_the_extra_the_command_names_it(source, capsys, monkeypatch):
     monkeypatch.delitem(sys.modules, "graftax.checkpoint.formats.orbax", raising=False)
-    monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
+    monkeypatch.setitem(sys.modules, "etils", None)
     status, _, err = command(capsys, "inspect", source)
     assert (status, err.endswith("pip install 'graftax[checkpoint]'\n")) == (2, True)
 

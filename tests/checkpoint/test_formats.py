@@ -185,5 +185,5 @@ def test_a_pickle_is_never_loaded(tmp_path, capsys):
 
     for protocol in 2, 5:
         (tmp_path / "a.pkl").write_bytes(pickle.dumps(Touch(), protocol))
-        assert command(capsys, "inspect", tmp_path / "a.pkl")[0] == 2
+        assert "could run code" in command(capsys, "inspect", tmp_path / "a.pkl")[2]
     assert not (tmp_path / "ran").exists()

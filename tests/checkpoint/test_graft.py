@@ -1,5 +1,6 @@
 """After a graft on disk, plain Orbax restores what `gx.graft` gives in memory."""
 
+import inspect
 import json
 import pickle
 
@@ -12,6 +13,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, serialization
 from flax.training.train_state import TrainState
+from safetensors.numpy import save_file
 
 import graftax as gx
 from checkpoint.runs import assert_same, fingerprint, grow, restore, save, trained, weights
@@ -286,3 +288,33 @@ def test_moments_of_an_unknown_optimizer_are_not_taken_for_weights(tmp_path):
     source = save(tmp_path / "a", {"params": w, "mine": {"m": w, "v": w}})
     with pytest.raises(SurgeryError, match="state='mine'"):
         gx.checkpoint.graft(source, tmp_path / "b", lambda p: {"w": p["w"] + 1})
+
+
+def factories():
+    for module in gx, gx.contrib:
+        for name in module.__all__:
+            found = getattr(module, name)
+            needs = inspect.signature(found).parameters if inspect.isfunction(found) else {}
+            required = {key for key, x in needs.items() if x.default is x.empty}
+            stateless = name in ("fromage", "scale_by_learning_rate", "sgd", "sign_sgd")
+            plain = next(iter(needs), "") == "learning_rate" and required <= {"learning_rate"}
+            if plain and not stateless:
+                yield pytest.param(found, id=name)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("factory", list(factories()))
+def test_names_give_the_first_values_of_init_or_ask_for_it(factory, tmp_path):
+    options = {"key": 0} if "key" in inspect.signature(factory).parameters else {}
+    tx, params = factory(0.1, **options), {"w": jnp.full((3, 3), 2.0)}
+    flat = gx.to_flat({"params": params, "opt_state": tx.init(params)})
+    save_file({path: np.asarray(x) for path, x in flat.items()}, tmp_path / "a")
+    try:
+        gx.checkpoint.graft(tmp_path / "a", tmp_path / "b", add_head)
+    except SurgeryError as error:
+        assert "tx=" in str(error)  # noqa: PT017
+        return
+    gx.checkpoint.graft(tmp_path / "a", tmp_path / "c", add_head, tx=tx)
+    # Yogi has Adam's fields, and starts them at 1e-6.
+    allowed = {"by up to 1e-06"} if factory is gx.yogi else set()
+    assert {row[3] for row in gx.checkpoint.diff(tmp_path / "b", tmp_path / "c").rows} == allowed

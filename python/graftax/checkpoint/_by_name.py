@@ -120,14 +120,17 @@ class ByName:
         """A slot for the new parameters, with None for those that it leaves out."""
         column, model = unit.slots[field], self.after.model
         held = set(column.params.tolist())
+        # A mask that has taken in all parameters so far need not take in the next.
+        masks = (x.keys for x in old.units if x.fields.keys() <= {"inner_state", "inner_states"})
+        for_all = held.issuperset(self.trained) and all(unit.keys[: len(k)] != k for k in masks)
         tree = Tree.of(self.after.tree)
         leaves, lists = dict(tree.leaves), set(tree.lists)
         for param, origins in enumerate(self.origins):
             keys, has = model.keys(param), {origin in held for origin in origins}
-            if len(has) > 1 or not (has or held.issuperset(self.trained)):
+            if len(has) > 1 or not (has or for_all):
                 raise _ask(
-                    f"Only some parameters have {self._path(unit, field)!r}, and the checkpoint "
-                    f"does not tell whether {model.path(param)!r} is to be one."
+                    f"A mask says which parameters have {self._path(unit, field)!r}, and names "
+                    f"do not tell whether {model.path(param)!r} is to be one."
                 )
             leaves[keys] = None
             if has != {False}:

@@ -114,7 +114,7 @@ def run(arguments: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 2
     except KeyboardInterrupt:
-        message = "Stopped. No target was left half written."
+        message = "Stopped before the end. Nothing is left half written."
     except (SurgeryError, ModuleNotFoundError) as error:
         message = in_flags(str(error))
     except Exception as error:

@@ -12,7 +12,6 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import orbax.checkpoint as ocp
 from etils import epath
 
 from graftax._core.errors import SurgeryError
@@ -155,6 +154,9 @@ class Orbax(Contents):
             raise no_checkpoint(path)
         if _is_item(path) or (path / _STEP).exists():
             return path
+        # Only here, as importing it takes longer than reading the metadata.
+        import orbax.checkpoint as ocp
+
         begun = sorted(x.name for x in path.iterdir() if UNFINISHED in x.name)
         steps = [
             step

@@ -64,8 +64,13 @@ def _in_files(path: pathlib.Path) -> Contents | None:
         from graftax.checkpoint.formats.safetensors import Safetensors
 
         return Safetensors(path)
-    # A zip archive, or a pickle of the second protocol.
-    if head.startswith((b"PK\x03\x04", b"\x80\x02")):
+    if head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
+        raise SurgeryError(
+            f"{str(path)!r} is a pickle, and loading it could run code. If you trust it, load it "
+            "yourself, and save it with Orbax, safetensors or today's torch.save."
+        )
+    # A zip archive.
+    if head.startswith(b"PK\x03\x04"):
         from graftax.checkpoint.formats.pytorch import read_pytorch
 
         return read_pytorch(path)

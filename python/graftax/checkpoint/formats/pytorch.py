@@ -1,7 +1,6 @@
 """The files of `torch.save`, of which only tensors and plain data are ever loaded."""
 
 import pickle
-import zipfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,7 +45,7 @@ def read_pytorch(path: Any) -> Contents:
 
     with reading(repr(str(path)), RuntimeError, EOFError):
         try:
-            tree = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            tree = torch.load(path, "cpu", weights_only=True, mmap=True)
         except pickle.UnpicklingError:
             raise SurgeryError(
                 f"{str(path)!r} holds more than tensors and plain data, and loading it could run "
