@@ -88,6 +88,14 @@ def test_names_with_dots_are_paths(tmp_path):
     assert {k: x.tolist() for k, x in got.items()} == {"blocks.0.w": [0, 1, 2], "ids": [2**40]}
 
 
+def test_files_side_by_side_are_trees_by_their_names(tmp_path):
+    (tmp_path / "a").mkdir()
+    safetensors.numpy.save_file({"h.w": np.ones(2)}, tmp_path / "a/model.safetensors")
+    safetensors.numpy.save_file({"0.trace.h.w": np.arange(2.0)}, tmp_path / "a/opt.safetensors")
+    gx.checkpoint.graft(tmp_path / "a", tmp_path / "b", gx.surgery.Take("h/w", [1]))
+    assert safetensors.numpy.load_file(tmp_path / "b/opt.safetensors")["0.trace.h.w"] == [1]
+
+
 def test_flax_s_msgpack_is_inspected_and_compared(adam_run, source, tmp_path, monkeypatch):
     monkeypatch.setattr(serialization, "MAX_CHUNK_SIZE", 100)
     (path := tmp_path / "checkpoint_2").write_bytes(
@@ -124,6 +132,7 @@ DAMAGE = {
     "files-cut": (lambda a: halve(a / "w/0"), "Cannot read 'w'"),
     "files-lost": (lambda a: (a / "w/0").unlink(), "Cannot read 'w'"),
     "files-absurd": (lambda a: edit(a / "w/.zarray", shape=[10**15]), "over the limit"),
+    "files-longer": (lambda a: edit(a / "w/.zarray", shape=[10**10]), "lacks its end"),
     "files-larger": (lambda a: edit(a / "w/.zarray", shape=[10**11], chunks=[10**11]), "early"),
     "files-unfinished": (
         lambda a: [

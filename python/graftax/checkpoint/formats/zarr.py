@@ -60,6 +60,10 @@ class Zarr(Array):
                 f"{title} claims to be {show_type(self)} in chunks of {list(self.chunk)}, which is "
                 "over the limit of 16 TiB or 2**24 chunks for one array. Its metadata is damaged."
             )
+        if whole and self.size > 2**30:
+            last = array[tuple(n - 1 for n in self.shape)]
+            if last.storage_statistics(query_not_stored=True).result().not_stored:
+                raise SurgeryError(f"{title} claims to be {show_type(self)}, but lacks its end.")
 
     def part(self, index: Index) -> np.ndarray[Any, Any]:
         """Some of its values. TensorStore decodes every chunk that they touch."""
