@@ -1,9 +1,11 @@
 """Say what a state holds."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from graftax._core.errors import first_few
@@ -16,6 +18,7 @@ from graftax._layout.layout import Layout
 from graftax._layout.leaves import Leaves, is_key, is_known, kind_of
 from graftax._reports.tables import Report, grouped, show_bytes, show_type
 from graftax._reports.values import FAULTS, Values, values_of
+from graftax._sharding.placement import sharding_of
 
 _GROUPS_SHOWN = 8
 
@@ -50,6 +53,7 @@ def describe(state: OptState, *, values: bool = False) -> Report:
     """Report each field of a state: its class, arrays, bytes and shapes, and the scalars' values.
 
     Repeated layers share a line. The state may be a raw checkpoint, or hold `ShapeDtypeStruct`s.
+    If it is sharded or offloaded, notes give the bytes for each device and kind of memory.
     The report shows as a table in a notebook. For a path, see `gx.checkpoint.describe`.
 
     Args:
@@ -70,7 +74,8 @@ def describe(state: OptState, *, values: bool = False) -> Report:
         raise TypeError("describe takes a state. For a path, call gx.checkpoint.describe(path).")
     stored, leaves, _ = Leaves.of(state, "The state")
     fields = fields_of(plain_layout(state, stored, leaves), named=not is_raw(stored.outline))
-    return table([field.measured(leaves) for field in fields] if values else fields, leaves)
+    shown = [field.measured(leaves) for field in fields] if values else fields
+    return table(shown, leaves, _whereabouts(leaves))
 
 
 def fields_of(layout: Layout, *, named: bool) -> list[Field]:
@@ -137,6 +142,32 @@ def table(fields: Sequence[Field], leaves: Sequence[Any], notes: Sequence[str] =
     title = f"{len(leaves):,} array{'s' * (len(leaves) != 1)}, {show_bytes(sum(sizes))}"
     header = ["path", "class", "arrays", "bytes", "holds", *["rms", "largest", "zeros"] * measured]
     return Report(title, header, rows, (*notes, *faults))
+
+
+def _whereabouts(leaves: Sequence[Any]) -> list[str]:
+    """The bytes in each kind of memory of each device, unless all are in one device's own."""
+    held: dict[str, dict[int, int]] = collections.defaultdict(collections.Counter)
+    shares = collections.Counter(
+        (sharding, leaf.shape, leaf.dtype) for leaf in leaves if (sharding := _sharding(leaf))
+    )
+    for (sharding, shape, dtype), count in shares.items():
+        size = count * byte_size(sharding.shard_shape(shape), dtype)
+        for device in sharding.device_set:
+            held[sharding.memory_kind or "device"][device.id] += size
+    if set(held) <= {"device"} and len(held["device"]) < 2:
+        return []
+    notes = []
+    for kind, sizes in sorted(held.items()):
+        for size, devices in itertools.groupby(sorted(sizes), sizes.__getitem__):
+            first, *rest = devices
+            where = f"each of devices {first} to {rest[-1]}" if rest else f"device {first}"
+            notes.append(f"{kind} memory holds {show_bytes(size)} for {where}.")
+    return notes
+
+
+def _sharding(leaf: Any) -> Any:
+    """An array that was put nowhere lies on a device too."""
+    return leaf.sharding if isinstance(leaf, jax.Array) and is_known(leaf) else sharding_of(leaf)
 
 
 def _share(share: float) -> str:
