@@ -162,5 +162,5 @@ class Ledger:
     def copy(self, old: _Pattern, new: _Path) -> list[tuple[int, int]]:
         """Make an entry where `rename` would move each match. Returns (source, new) pairs."""
 
-    def match(self, new_params: Outline) -> _Numbers:
+    def match(self, new: Outline) -> _Numbers:
         """The entry for each new leaf: the one with its keys, or else with its spelling."""
