@@ -59,3 +59,8 @@ def nearest(x: Array, dtype: Any) -> Array:
         return rounded
     unit = math.ldexp(float(info.smallest_normal), -info.nmant)
     return jnp.where(jnp.abs(x) < float(info.smallest_normal), jnp.round(x / unit) * unit, rounded)
+
+
+def stored_as(x: Array, dtype: Any) -> Array:
+    """`x` in `dtype`, rounded even where it is widened again within the same program."""
+    return (nearest(x, dtype) if np.dtype(dtype).itemsize < 4 else x).astype(dtype)

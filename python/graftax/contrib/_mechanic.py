@@ -15,6 +15,7 @@ from graftax._core.numerics import divide, inner, safe_increment, sqrt, sum_sq, 
 from graftax._core.state.fill import copy_of
 from graftax._core.state.slots import WEIGHTS, Count, Global, Inner, declare
 from graftax._core.types import Counter, GradientTransformation, OptState, Params, PyTree, Updates
+from graftax._storage.rounding import stored_as
 from graftax.contrib._scalars import scalars
 
 
@@ -114,7 +115,7 @@ def mechanize(
         v = betas**2 * v + slope**2
         s = divide(s_init / tuners * m + jnp.maximum(r, 0), sqrt(v) + eps)
         # The next update divides by the scale as it is stored.
-        scale = jnp.sum(widen(s.astype(state.s.dtype)))
+        scale = jnp.sum(widen(stored_as(s, state.s.dtype)))
 
         steps, inner_state = base.update(updates, state.base_optimizer_state, params, extra_args)
         ratio = divide(scale, old_scale + eps)

@@ -13,6 +13,7 @@ from graftax._core.numerics import safe_increment, widen
 from graftax._core.state.fill import zero_count
 from graftax._core.state.slots import Global, declare
 from graftax._core.types import Counter, GradientTransformation, Params, PyTree, Updates
+from graftax._storage.rounding import stored_as
 from graftax.contrib._scalars import as_loss, scalars
 from graftax.transforms._scale import multiply
 
@@ -121,7 +122,9 @@ def reduce_on_plateau(
         count = safe_increment(state.count)
         mean = (state.count * widen(state.avg_value) + as_loss("reduce_on_plateau", value)) / count
         # Rounded as `best_value` was, or a steady loss could seem to beat itself for ever.
-        state = state._replace(count=count, avg_value=mean.astype(jnp.result_type(state.avg_value)))
+        state = state._replace(
+            count=count, avg_value=stored_as(mean, jnp.result_type(state.avg_value))
+        )
         pairs = zip(judged(state), state, strict=True)
         state = ReduceLROnPlateauState(*(jnp.where(count >= accumulation_size, *p) for p in pairs))
         return multiply(updates, factor=state.scale), state
