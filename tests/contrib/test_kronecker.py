@@ -170,7 +170,7 @@ def test_each_size_is_factorized_in_one_place_however_many_layers_there_are(fact
     def factorizations(layers):
         params, tx = make([(4, 6)] * layers + [(6, 4), (6,)]), factory(0.1)
         text = jax.jit(tx.update).lower(params, tx.init(params), params).compile().as_text()
-        return text.count('custom_call_target="lapack_')
+        return sum(text.count(f'custom_call_target="{name}_') for name in ("lapack", "cusolver"))
 
     assert 0 < factorizations(2) == factorizations(12)
 

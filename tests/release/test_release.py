@@ -1,5 +1,6 @@
 """Programs and saved states of every release keep working. The records are never edited."""
 
+import enum
 import io
 import json
 import lzma
@@ -44,7 +45,8 @@ def test_every_public_name_takes_the_calls_that_it_took(folder):
     now = release.public_names()
     for name, before in names(folder, "public").items():
         assert name in now
-        if before.get("arguments"):
+        # An enumeration's constructor is Python's own, and differs among its versions.
+        if before.get("arguments") and not isinstance(lookup(gx, name), enum.EnumType):
             assert takes_the_same_calls(before["arguments"], now[name]["arguments"]), name
         for member, arguments in before.get("members", {}).items():
             found = getattr(lookup(gx, name), member)
