@@ -14,7 +14,6 @@ from graftax._core.kernel.leafwise import leafwise
 from graftax._core.numerics import (
     divide,
     is_inexact,
-    is_trainable,
     norm,
     sqrt,
     sum_sq,
@@ -53,7 +52,7 @@ def _first_distance(param: Array, reps_rel: Array) -> Array:
 
 
 def _copy(param: Any, dtype: Any) -> Array:
-    if not is_trainable(param) and not jnp.issubdtype(jax.typeof(param).dtype, jnp.number):
+    if jnp.issubdtype(jax.typeof(param).dtype, jax.dtypes.prng_key):
         return jnp.zeros(np.shape(param), dtype)
     # A real dtype would drop the imaginary part.
     return jnp.array(param, wide_dtype(dtype, np.complex64) if jnp.iscomplexobj(param) else dtype)
