@@ -412,6 +412,50 @@ def test_shapes_are_not_trusted_where_they_leave_a_doubt():
         from_torch(tx, *dicts(*trained(lambda params: optim.Adam(list(params)[1:]), model)))
 
 
+@pytest.mark.parametrize("new", [False, True])
+def test_the_order_that_a_function_writes_stands_for_names(new):
+    (model, optimizer), tx = trained(), gx.adam(1e-3)
+    weights, saved = dicts(model, optimizer)
+    params, state = from_torch(tx, weights, saved)
+    like = optim.Adam(model.parameters()).state_dict() if new else saved
+    with warns(match="order of your function's result"):
+        back = to_torch(tx, state, params, lambda p: {n: p[n] for n in weights}, like=like)[1]
+    torch.testing.assert_close(back["state"], saved["state"], rtol=0, atol=0)
+
+    def in_jax_s_order(p):
+        return {{"0": "up", "2": "down"}[n[0]] + n[1:]: x for n, x in p.items()}
+
+    with pytest.raises(gx.surgery.SurgeryError, match="Pass names"):
+        to_torch(tx, state, params, in_jax_s_order, like=like)
+
+
+def test_shapes_that_all_differ_need_neither_names_nor_order():
+    model, tx = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)), gx.adam(1e-3, track_age=True)
+    optimizer = optim.Adam(list(model.parameters())[::-1])
+    train(model, optimizer, range(2), only="0|weight")
+    weights, saved = dicts(model, optimizer)
+    params, state = from_torch(tx, weights, saved)
+    assert_moments_belong(state, model, optimizer)
+    back = to_torch(tx, state, params, lambda p: p | {"tied": p["0.weight"]}, like=saved)[1]
+    torch.testing.assert_close(back["state"], saved["state"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("maximize", "links"),
+    [
+        (True, (gx.scale(-1.0), gx.sgd(0.1, 0.9))),
+        (False, (gx.scale_by_schedule(lambda _: -0.1), gx.trace(0.9), gx.identity())),
+    ],
+)
+def test_the_rate_is_told_from_a_change_of_sign_and_found_in_a_schedule(maximize, links):
+    model, optimizer = trained(theirs(optim.SGD, momentum=0.9, maximize=maximize))
+    tx = gx.chain(*links)
+    with warns(match="maximize=True" if maximize else "starts from 0"):
+        params, state = from_torch(tx, *dicts(model, optimizer), transposed)
+    train(model, optimizer, range(3, 5))
+    assert_agree(go_on(tx, params, state, model, range(3, 5))[0], model)
+
+
 def test_a_group_for_each_of_many_like_layers_is_refused_without_trying_every_order():
     model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(60)))
     optimizer = optim.Adam([{"params": layer.parameters()} for layer in model])

@@ -132,14 +132,22 @@ def made_by(layout: Layout, tx: Any, state: OptState) -> Layout:
     """`layout`, with what the calls that built `tx` tell about each unit."""
     calls: dict[Keys, list[Recipe]] = {}
     rates: list[Keys] = []
+    signs: list[Keys] = []
+    only_negated: list[Keys] = []
     after_rate: dict[Keys, bool] = {}
     for keys, call in makers(tx, state):
-        after_rate.setdefault(keys, any(feeds(rate, keys) for rate in rates))
+        before = [rate for rate in rates if feeds(rate, keys)]
+        if keys not in after_rate and before and all(rate in signs for rate in before):
+            only_negated.append(keys)
+        after_rate.setdefault(keys, bool(before))
         step_size = call.arguments.get("step_size") if call.factory is scale else None
         if call.factory is scale_by_learning_rate or (
             isinstance(step_size, float) and step_size < 0
         ):
             rates.append(keys)
+            # `scale(-1.0)` ahead of another rate is none itself: it turns the gradients round.
+            after_rate |= {k: False for k in only_negated if feeds(k, keys)}
+            signs += [keys] if step_size == -1 else []
         calls.setdefault(keys, []).append(call)
     units = []
     for unit in layout.units:

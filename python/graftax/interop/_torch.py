@@ -5,6 +5,7 @@ read from one. `graft` does all that lies between that optimizer and the user's.
 """
 
 import collections
+import contextlib
 import copy
 import functools
 import warnings
@@ -244,7 +245,8 @@ def to_torch(
             may be new. Its groups and their options are kept, and a weight that it does not hold
             gets no state.
         names: The weight of each of that optimizer's parameters, in its order. It is not needed if
-            the optimizer was made from `model.named_parameters()`.
+            the optimizer was made from `model.named_parameters()`, or if shapes or the order of
+            your function's result tell the weights apart.
         strict: False drops state that has no place in that optimizer, and does not raise.
 
     Returns:
@@ -265,7 +267,13 @@ def to_torch(
         )
     if fast_weights(params) is not params:
         raise SurgeryError("PyTorch has no Lookahead. Pass the inner optimizer, state and weights.")
-    theirs, ours = parameters(dicts, shapes, names, {}), Ours(tx, params)
+    try:
+        theirs, assumed = parameters(dicts, shapes, names, {}), list[str]()
+    except SurgeryError:
+        if names is not None or not (written := _as_written(params, changes, shapes)):
+            raise
+        theirs, assumed = _in_written_order(dicts, shapes, written)
+    ours = Ours(tx, params)
     for p in () if ours.counts or not jax.tree.leaves(state) else theirs:
         if _has_ages(p) or p.method.name == "Muon":
             raise SurgeryError(
@@ -300,9 +308,55 @@ def to_torch(
         f"The entries of {first_few(list(map(repr, mixed)))} have unequal ages, and PyTorch has "
         "one step for a tensor. Their moments were rescaled to suit, but their steps will differ."
     )
-    _warn(ours.differences(theirs, state), [uneven] if mixed else ())
+    _warn(ours.differences(theirs, state), [uneven] if mixed else (), assumed)
     tensors = type(weights)((name, as_tensor(torch, x)) for name, x in weights.items())
     return tensors, results if isinstance(like, list | tuple) else results[0]
+
+
+def _as_written(params: Params, changes: Sequence[Any], shapes: Params) -> dict[str, str]:
+    """The names in the order that a last function gave them, each with the first of its array.
+
+    JAX sorts the function's argument, so an order that follows the argument's is sorted too.
+    """
+    if not changes or isinstance(changes[-1], Edit):
+        return {}
+    written: dict[str, str] = {}
+
+    def watched(tree: Params) -> Params:
+        result, firsts = changes[-1](tree), dict[int, str]()
+        own = list(result) == list(changes[-1](_backwards(tree)))
+        written.clear()
+        written.update(
+            {n: firsts.setdefault(id(result[n]), n) for n in (result if own else shapes)}
+        )
+        return result
+
+    _changed(params, [*changes[:-1], watched])
+    return written
+
+
+def _backwards(tree: Any) -> Any:
+    """A tree with each plain dict in the opposite order."""
+
+    def turned(x: Any) -> Any:
+        return {key: _backwards(x[key]) for key in reversed(x)} if type(x) is dict else x
+
+    return jax.tree.map(turned, tree, is_leaf=lambda x: type(x) is dict)
+
+
+def _in_written_order(
+    dicts: Sequence[Mapping[str, Any]], shapes: Params, written: Mapping[str, str]
+) -> tuple[list[Parameter], list[str]]:
+    """The optimizers' parameters, and a warning if a plain dict's order had to be trusted."""
+    tied = {name: first for name, first in written.items() if name != first}
+    with contextlib.suppress(SurgeryError):
+        return parameters(dicts, shapes, None, tied), []
+    found = parameters(dicts, type(shapes)((name, shapes[name]) for name in written), None, tied)
+    return found, [
+        "PyTorch's optimizer has no names, so the order of your function's result was taken for "
+        f"the model's: {first_few([repr(p.name) for p in found])}. If the model has another, state "
+        "goes to the wrong weights. Pass names, or return an OrderedDict to confirm the order."
+    ]
 
 
 def _steps(p: Parameter, state: OptState, twin: _Twin, counted: bool) -> set[int]:

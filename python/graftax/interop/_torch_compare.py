@@ -11,11 +11,10 @@ import numpy as np
 from graftax._core.errors import SurgeryError, first_few
 from graftax._core.factory.recipe import recipe_of
 from graftax._core.state.age import PREFIX
-from graftax._core.state.components import Keys
 from graftax._core.state.slots import Count
 from graftax._core.types import OptState, Params
 from graftax._layout.fronts import first_layout
-from graftax._layout.layout import Unit
+from graftax._layout.layout import Unit, feeds
 from graftax._layout.leaves import Weights
 from graftax._layout.start import Start
 from graftax.combinators._hyperparams import makers, settings
@@ -23,9 +22,9 @@ from graftax.combinators._inject import Injected
 from graftax.interop._torch_dicts import Parameter
 from graftax.surgery.plan.conversions import follows_normaliser
 from graftax.transforms._decay import add_decayed_weights
-from graftax.transforms._scale import scale, scale_by_learning_rate, scale_by_schedule
+from graftax.transforms._scale import scale, scale_by_schedule
 
-_RATES = scale_by_learning_rate, scale, scale_by_schedule
+_SCALES = scale, scale_by_schedule
 
 
 class Ours:
@@ -70,13 +69,16 @@ class Ours:
         return any(places)
 
     def _follows_rate(self, unit: Unit) -> bool:
-        passed, sides = False, set()
-        for keys, call in self._calls:
-            passed = passed or keys == unit.keys
-            if call.factory in _RATES and _in_series(keys, unit.keys):
-                sides.add(passed)
+        if unit.after_rate is not None:
+            return unit.after_rate
+        # With no link that is sure to be the rate, the last that scales is taken for it.
+        order = [
+            keys
+            for keys, call in self._calls
+            if keys == unit.keys or (call.factory in _SCALES and feeds(keys, unit.keys))
+        ]
         # Another library's links tell nothing of themselves.
-        return sides == {False} if sides and passed else unit.ends_chain
+        return order[-1] == unit.keys if {*order} > {unit.keys} else unit.ends_chain
 
     def differences(self, theirs: Sequence[Parameter], state: OptState) -> Iterator[str]:
         """Why the two optimizers will not take the same steps."""
@@ -126,11 +128,6 @@ class Ours:
                 "PyTorch's optimizer does not count its steps, so any schedule in tx starts from "
                 "0. Pass gx.surgery.Restart(step) to go on from another."
             )
-
-
-def _in_series(a: Keys, b: Keys) -> bool:
-    fork = next((i for i, pair in enumerate(zip(a, b, strict=False)) if len({*pair}) > 1), None)
-    return fork is not None and a[:fork][-1:] != ("inner_states",)
 
 
 def _numbers(values: Iterable[Any], injected: Mapping[str, Any]) -> set[Any] | None:

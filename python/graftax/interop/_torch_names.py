@@ -62,14 +62,13 @@ def by_shapes(groups: Sequence[Sequence[Shape | None]], weights: Mapping[str, An
         if jnp.issubdtype(x.dtype, jnp.inexact) and not name.endswith(_STATISTICS)
     }
     wanted = list(itertools.chain(*groups))
+    if (found := _by_shapes_alone(wanted, shapes)) is not None:
+        return found
     if isinstance(weights, collections.OrderedDict) or not _looks_sorted(list(weights)):
         ways, found = _in_order([group for group in groups if group], shapes)
         why = "fit the weights in more than one way" if ways else "do not fit the weights in order"
     else:
-        counts, owners = collections.Counter(shapes.values()), {s: n for n, s in shapes.items()}
-        found = [owners[shape] for shape in wanted if shape is not None and counts[shape] == 1]
-        found = list(shapes) if len(wanted) == len(shapes) == 1 else found
-        ways = len(set(found)) == len(wanted)
+        ways, found = 0, []
         why = (
             "do not tell the weights apart. Nor does the order of those, which are sorted by name, "
             "as safetensors and JAX sort them, and are no OrderedDict"
@@ -80,6 +79,20 @@ def by_shapes(groups: Sequence[Sequence[Shape | None]], weights: Mapping[str, An
             f"of its state {why}. {_ASK}"
         )
     return found
+
+
+def _by_shapes_alone(
+    wanted: Sequence[Shape | None], weights: Mapping[str, Shape]
+) -> list[str] | None:
+    """The assignment, if only one fits in any order."""
+    counts, owners = collections.Counter(weights.values()), {s: n for n, s in weights.items()}
+    known = [shape for shape in wanted if shape is not None]
+    if len(set(known)) < len(known) or any(counts[shape] != 1 for shape in known):
+        return None
+    rest = weights.keys() - {owners[shape] for shape in known}
+    if None in wanted and not len(rest) == len(wanted) - len(known) == 1:
+        return None
+    return [min(rest) if shape is None else owners[shape] for shape in wanted]
 
 
 def _looks_sorted(names: Sequence[str]) -> bool:
