@@ -131,25 +131,9 @@ def old_weights(params: Params, state: Leaves, new_params: Params) -> Weights:
 def made_by(layout: Layout, tx: Any, state: OptState) -> Layout:
     """`layout`, with what the calls that built `tx` tell about each unit."""
     calls: dict[Keys, list[Recipe]] = {}
-    rates: list[Keys] = []
-    signs: list[Keys] = []
-    only_negated: list[Keys] = []
-    after_rate: dict[Keys, bool] = {}
     for keys, call in makers(tx, state):
-        before = [rate for rate in rates if feeds(rate, keys)]
-        if keys not in after_rate and before and all(rate in signs for rate in before):
-            only_negated.append(keys)
-        after_rate.setdefault(keys, bool(before))
-        step_size = call.arguments.get("step_size") if call.factory is scale else None
-        if call.factory is scale_by_learning_rate or (
-            isinstance(step_size, float) and step_size < 0
-        ):
-            rates.append(keys)
-            # `scale(-1.0)` ahead of another rate is none itself: it turns the gradients round.
-            after_rate |= {k: False for k in only_negated if feeds(k, keys)}
-            signs += [keys] if step_size == -1 else []
         calls.setdefault(keys, []).append(call)
-    units = []
+    units, after_rate = [], _after_rate(calls)
     for unit in layout.units:
         own = calls.get(unit.keys, [])
         # A state that no call made by itself, such as Shampoo's Adam, belongs to the one around it.
@@ -157,10 +141,28 @@ def made_by(layout: Layout, tx: Any, state: OptState) -> Layout:
         around = next(filter(None, above), None)
         arguments = {k: v for call in around or () for k, v in arguments_of(call).items()}
         variant = getattr(own[-1].factory, "variant", None) if own else None
-        place = after_rate.get(unit.keys) if rates else None
-        told = dataclasses.replace(unit, arguments=arguments, after_rate=place)
+        told = dataclasses.replace(unit, arguments=arguments, after_rate=after_rate.get(unit.keys))
         units.append(_as_variant(told, variant))
     return dataclasses.replace(layout, units=tuple(units))
+
+
+def _after_rate(calls: dict[Keys, list[Recipe]]) -> dict[Keys, bool]:
+    """Whether the link at each place comes after the learning rate. Without a rate, none tells."""
+
+    def turns(call: Recipe) -> bool:
+        size = call.arguments.get("step_size") if call.factory is scale else None
+        return isinstance(size, float) and size < 0
+
+    order = list(calls)
+    named = [k for k in order if any(c.factory is scale_by_learning_rate for c in calls[k])]
+    # Beside a rate, a negative `scale` only turns the gradients round, to maximize.
+    rates = set(named or (keys for keys in order if any(map(turns, calls[keys]))))
+    found: dict[Keys, bool] = {}
+    passed: list[Keys] = []
+    for keys in order if rates else ():
+        found[keys] = any(feeds(rate, keys) for rate in reversed(passed))
+        passed += [keys] if keys in rates else []
+    return found
 
 
 def like_new(old: Layout, new: Layout) -> Layout:
