@@ -82,6 +82,12 @@ def test_changes_apply_in_order_and_a_fault_in_one_has_its_line(source, tmp_path
     assert list(restore(tmp_path / "b", None)["params"]) == ["t"]
 
 
+def test_a_file_that_exits_is_no_success(source, tmp_path, capsys):
+    (file := tmp_path / "train.py").write_text("raise SystemExit(0)\n")
+    status, _, err = command(capsys, "graft", source, tmp_path / "b", "--optimizer", f"{file}:tx")
+    assert (status, "exits when it is imported" in err) == (2, True)
+
+
 @pytest.mark.sample("it's*")
 @pytest.mark.parametrize("key", ["it's $HOME", "w*", "-w", "a\nb", "tx"])
 def test_a_suggested_flag_can_be_pasted(key, tmp_path, capsys):

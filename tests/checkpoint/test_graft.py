@@ -283,11 +283,65 @@ def test_doubts_are_named_and_settled_by_paths(tmp_path):
     assert set(plan.moved) == {"g/v", "g_opt/trace/v"}
 
 
-def test_moments_of_an_unknown_optimizer_are_not_taken_for_weights(tmp_path):
+@pytest.mark.parametrize(("name", "field"), [("mine", "m"), ("opt", "velocity")])
+def test_moments_of_an_unknown_optimizer_are_not_taken_for_weights(name, field, tmp_path):
     w = {"w": np.ones(2, np.float32)}
-    source = save(tmp_path / "a", {"params": w, "mine": {"m": w, "v": w}})
-    with pytest.raises(SurgeryError, match="state='mine'"):
+    source = save(tmp_path / "a", {"params": w, name: {field: w}})
+    with pytest.raises(SurgeryError, match=f"state='{name}'"):
         gx.checkpoint.graft(source, tmp_path / "b", lambda p: {"w": p["w"] + 1})
+
+
+def flip(p):
+    return jax.tree.map(lambda x: x[::-1], p)
+
+
+PLAIN = {"w": np.arange(2, dtype=np.float32)}
+VARIABLES = {"w": {"value": PLAIN["w"]}}
+
+
+@pytest.mark.parametrize(
+    ("params", "state", "average"),
+    [
+        (PLAIN, optax.TraceState(PLAIN), optax.EmaState(np.array(3, np.int32), PLAIN)),
+        (PLAIN, optax.TraceState(PLAIN), VARIABLES),
+        (VARIABLES, optax.TraceState(VARIABLES), PLAIN),
+        (VARIABLES, optax.ScaleByLionState(np.array(1, np.int32), VARIABLES), PLAIN),
+    ],
+    ids=["ema", "in variables", "beside variables", "beside variables and a plain count"],
+)
+def test_an_average_follows_in_the_form_that_it_was_saved_in(params, state, average, tmp_path):
+    tree = {"params": params, "opt_state": state, "mean": average}
+    gx.checkpoint.graft(save(tmp_path / "a", tree), tmp_path / "b", flip)
+    want = jax.tree.map(lambda x: x[::-1] if x.ndim else x, tree)
+    assert_same(restore(tmp_path / "b", want), want)
+
+
+def test_what_looks_like_a_changed_weight_and_stays_is_warned_of(tmp_path):
+    state = optax.TraceState(PLAIN)
+    tree = {"params": PLAIN, "EMA": PLAIN, "opt_state": state, "second": state}
+    source = save(tmp_path / "a", tree)
+    with pytest.warns(gx.surgery.MigrationWarning, match=r"unchanged: 'second/trace/w'\."):
+        gx.checkpoint.graft(source, tmp_path / "b", flip, state="opt_state")
+    assert restore(tmp_path / "b", None)["EMA"]["w"].tolist() == [1, 0]
+    plan = gx.checkpoint.graft(source, tmp_path / "c", Reset("w"), state="opt_state", dry_run=True)
+    assert "unchanged" not in str(plan.notes)
+
+
+def test_a_mask_that_a_change_turns_into_floats_is_warned_of(tmp_path):
+    tree = {"params": PLAIN, "opt_state": optax.TraceState(PLAIN), "mask": {"w": PLAIN["w"] > 0}}
+    source = save(tmp_path / "a", tree)
+    with pytest.warns(gx.surgery.MigrationWarning, match="into floats: 'mask/w'"):
+        gx.checkpoint.graft(source, tmp_path / "b", lambda p: {"w": p["w"] / 2})
+
+
+def test_a_slot_that_is_masked_for_all_weights_follows_their_names(tmp_path):
+    tx = optax.masked(optax.adam(0.1), lambda p: {key: key == "head" for key in p})
+    tree = {"params": PLAIN, "opt_state": tx.init(PLAIN)}
+    source, want = save(tmp_path / "a", tree), in_memory(tx, tree, Rename("w", "v"))
+    gx.checkpoint.graft(source, tmp_path / "b", Rename("w", "v"))
+    assert_same(restore(tmp_path / "b", want), want)
+    with pytest.raises(SurgeryError, match="whether 'head' is to be one"):
+        gx.checkpoint.graft(source, tmp_path / "c", add_head)
 
 
 def factories():

@@ -12,7 +12,7 @@ import numpy as np
 
 from graftax._core.errors import SurgeryError
 from graftax._core.state.components import Keys
-from graftax._core.state.slots import Count, elementwise, per_leaf
+from graftax._core.state.slots import Count, Slot, declarations, elementwise, per_leaf
 from graftax._layout.fronts import raw_layout
 from graftax._layout.layout import Layout, Unit
 from graftax._layout.leaves import Leaves, Weights
@@ -105,13 +105,32 @@ class ByName:
             if len(column.numbers) and not unit.others.get(field)
         }
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state.tree)
-        tree = Tree.of(shapes).with_trees(slots).nested()
+        had = Tree.of(shapes)
+        tree = had.with_trees(dict(self._empty_slots(had, before)) | slots).nested()
         new = raw_layout(tree, Leaves.of(tree, "The state")[0], self.after.model, likely=old.units)
         # No argument is known, so what `init` made of one stays.
         units = tuple(dataclasses.replace(unit, init_only=frozenset()) for unit in new.units)
         new = dataclasses.replace(new, units=units)
         source = Source(old, state.peek, lambda _: True, by_fields=True, same_optimizer=True)
         return compiled(source, new, _Named(new, self.root), change, problems, strict=strict), tree
+
+    def _empty_slots(self, state: Tree, before: Weights) -> Iterator[tuple[Keys, Tree]]:
+        """The slots that a mask has left without any array. They still have the weights' paths."""
+        names = {n for d in declarations() for n, k in d.fields.items() if isinstance(k, Slot)}
+        roots = {k[: i + 1] for k in state.leaves for i in range(len(k) - 1) if k[i] in names}
+        filled = (k for k, x in state.leaves.items() if isinstance(x, jax.ShapeDtypeStruct))
+        roots -= {k[:i] for k in filled for i in range(len(k))}
+        paths = Tree.of(before.tree).leaves.keys()
+        for root in sorted(root for root in roots if state.below(root).leaves.keys() == paths):
+            for param in (param for param, origins in enumerate(self.origins) if not origins):
+                raise self._masked("/".join((*self.root, *root)), param)
+            yield root, Tree.of(self.after.tree).mapped(lambda _: None)
+
+    def _masked(self, slot: str, param: int) -> SurgeryError:
+        return _ask(
+            f"A mask says which parameters have {slot!r}, and names do not tell whether "
+            f"{self.after.model.path(param)!r} is to be one."
+        )
 
     def _path(self, unit: Unit, *below: str) -> str:
         return "/".join((*self.root, *unit.keys, *below))
@@ -128,10 +147,7 @@ class ByName:
         for param, origins in enumerate(self.origins):
             keys, has = model.keys(param), {origin in held for origin in origins}
             if len(has) > 1 or not (has or for_all):
-                raise _ask(
-                    f"A mask says which parameters have {self._path(unit, field)!r}, and names "
-                    f"do not tell whether {model.path(param)!r} is to be one."
-                )
+                raise self._masked(self._path(unit, field), param)
             leaves[keys] = None
             if has != {False}:
                 del leaves[keys]

@@ -218,4 +218,11 @@ def _run_file(file: str) -> dict[str, Any]:
     """What a file defines. It may import its neighbours, and what it prints is not our output."""
     sys.path.insert(0, os.path.dirname(os.path.abspath(file)))
     with contextlib.redirect_stdout(sys.stderr):
-        return runpy.run_path(file)
+        try:
+            return runpy.run_path(file)
+        except SystemExit as error:
+            # Its status would be ours, and 0 would say that the target is there.
+            raise SurgeryError(
+                f"{file!r} exits when it is imported. Put what it runs under "
+                "`if __name__ == '__main__':`."
+            ) from error

@@ -18,7 +18,8 @@ from graftax._layout.leaves import Leaves
 from graftax.checkpoint.formats.contents import Array, Tree
 
 _STATES = "opt_state", "optimizer_state"
-_AVERAGE = re.compile("(?<![a-z])(ema|avg|average|averaged|slow|swa)(?![a-z])")
+_AVERAGE = re.compile("(?<![a-z])(ema|avg|average|averaged|slow|swa)(?![a-z])", re.IGNORECASE)
+_OPTIMIZER = re.compile("(?<![a-z])(opt|optim|optimi[sz]er)(?![a-z])", re.IGNORECASE)
 _WEIGHTS = "params", "model", "weights", "fast"
 
 
@@ -78,13 +79,15 @@ def _fits(node: Mapping[str, Any], declared: Declaration) -> bool:
 
 def states_in(tree: Tree) -> list[Keys]:
     """The places of optimizers' states. One without arrays counts if it has the usual name."""
-    known, found = declarations(), {}
+    known, found, averages = declarations(), {}, set()
 
     def visit(node: Any, keys: Keys) -> bool:
         if type(node) is not dict or not node:
             return False
         if any(_fits(node, declared) for declared in known):
             found[keys] = node.keys() == {"count"}
+            if node.keys() == {"count", "ema"}:
+                averages.add(keys)
             return True
         below = [visit(child, (*keys, key)) for key, child in node.items()]
         # A chain, whose links may be of unknown classes.
@@ -101,7 +104,8 @@ def states_in(tree: Tree) -> list[Keys]:
     }
     # A lone `count` may be anything's.
     rest = [k for k in found if not (found[k] and k) and not any(_nest(k, n) for n in named)]
-    return [*named, *rest]
+    # Beside an optimizer, `ema` on its own averages the weights.
+    return [*named, *(k for k in rest if k not in averages)] or rest
 
 
 def _nest(a: Keys, b: Keys) -> bool:
@@ -172,12 +176,15 @@ def parts_of(tree: Tree, params: str | None, state: str | None) -> Parts:
     if others:
         mirrors = [keys for keys in mirrors if _AVERAGE.search("/".join(keys))]
     moments = {n for d in declarations() for n, k in d.fields.items() if getattr(k, "degree", 0)}
-    for keys in (keys for keys in mirrors if keys[-1] in moments - {"ema"}):
-        raise SurgeryError(
-            f"{'/'.join(keys)!r} has the weights' shapes, and the name of an optimizer's slot. It "
-            f"must not be changed as weights are. Give the state, as in "
-            f"state={'/'.join(keys[:-1] or keys)!r}, and the optimizer as tx=."
-        )
+    for keys in mirrors:
+        path = "/".join(keys)
+        unknown = not states and _OPTIMIZER.search(path) and not _AVERAGE.search(path)
+        if unknown or keys[-1] in moments - {"ema"}:
+            raise SurgeryError(
+                f"{path!r} has the weights' shapes, and the name of an optimizer's slot. It "
+                f"must not be changed as weights are. Give the state, as in "
+                f"state={'/'.join(keys[:-1] or keys)!r}, and the optimizer as tx=."
+            )
     wrapped = all_in_variables([k for x in (root, *states) for k in tree.below(x).arrays()])
     return Parts(root, states[0] if states else None, tuple(mirrors), wrapped)
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from graftax._core.errors import SurgeryError
+from graftax._core.errors import SurgeryError, first_few
 from graftax._core.numerics import is_inexact
 from graftax._core.state.components import Keys
+from graftax._core.state.raw import all_in_variables
 from graftax._core.types import OptState, PyTree
 from graftax._layout.leaves import Weights, is_key, kind_of
 from graftax._layout.start import Start
@@ -65,6 +66,11 @@ class Planning:
         self._source, self._parts, self._options = source, parts, options
         self._arrays: dict[str, list[Array]] = {"old": [], "state": []}
         self._trees: dict[Keys, Tree] = {}
+        # An average may be saved with the `value` of NNX's variables, or without, on its own.
+        self._wraps = {
+            root: all_in_variables(list(source.tree.below(root).arrays()))
+            for root in (parts.params, *parts.mirrors)
+        }
         self.values: dict[Keys, Expr] = {}
         self.entries: dict[str, list[Entry]] = {action: [] for action in ACTIONS}
         self.notes: list[str] = list(source.notes)
@@ -100,6 +106,21 @@ class Planning:
         self.tree = source.tree.with_trees(self._trees)
         rest = source.tree.with_trees(dict.fromkeys(self._trees, Tree({})))
         self.entries["kept"] += (Entry("/".join(k), x.size, "") for k, x in rest.arrays().items())
+        if behind := self._left_behind(rest):
+            self.warnings.append(
+                "These have the path and shape of a weight that changes, but are carried over "
+                f"unchanged: {first_few(behind)}. If they belong to the weights, change them too."
+            )
+
+    def _left_behind(self, rest: Tree) -> list[str]:
+        """The arrays that look like a changed weight's average or moment, and do not follow it."""
+        old, new = (unwrapped(x.below(self._parts.params)) for x in (self._source.tree, self.tree))
+        changed = {k: x.shape for k, x in old.arrays().items() if new.leaves.get(k) is not x}
+        return [
+            repr("/".join(keys))
+            for keys, array in unwrapped(rest).arrays().items()
+            if any(changed.get(keys[i:]) == array.shape for i in range(len(keys)))
+        ]
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
@@ -124,6 +145,13 @@ class Planning:
         tree = self._source.tree.below(root)
         return unwrapped(tree) if self._parts.variables else tree
 
+    def _saved(self, root: Keys, keys: Keys) -> Keys:
+        """The keys that an array has in the checkpoint, below `root`."""
+        more = int(self._parts.variables)
+        if root in self._wraps:
+            more += self._wraps[root] - self._wraps[self._parts.params]
+        return keys[:-1] if more < 0 and keys[-1:] == ("value",) else keys + ("value",) * more
+
     def _lowered(self, weights: Weights, problems: Problems, load: Loader) -> Lowering:
         changes, same = self._options.changes, self._options.same_function
         return Lowering(weights, changes, problems, load, exact=True, same_function=same)
@@ -135,7 +163,7 @@ class Planning:
             if (value := values.get(keys)) is None:
                 leaves[keys] = leaf
                 continue
-            keys += ("value",) * self._parts.variables
+            keys = self._saved(root, keys)
             found[root + keys] = value
             if isinstance(value, Load):
                 leaves[keys] = self.array(value)
@@ -175,12 +203,13 @@ class Planning:
         return root[-1] == "slow" and (*root[:-1], "fast") == self._parts.params
 
     def _mirror(self, root: Keys) -> None:
-        theirs, model = self._part(root).arrays(), self._before.model
+        theirs, model = self._source.tree.below(root).arrays(), self._before.model
         arrays, shapes = {}, list(self._before.leaves)
-        for param in (p for p in range(len(model)) if model.keys(p) in theirs):
-            arrays[param] = Load("old", len(self._arrays["old"]))
-            self._arrays["old"].append(theirs[model.keys(param)])
-            shapes[param] = theirs[model.keys(param)].abstract()
+        for param in range(len(model)):
+            if (array := theirs.get(self._saved(root, model.keys(param)))) is not None:
+                arrays[param] = Load("old", len(self._arrays["old"]))
+                self._arrays["old"].append(array)
+                shapes[param] = array.abstract()
         like, values = self._after.tree, self._new
         if self._is_slow(root):
             kinds = map(kind_of, self._after.leaves)
@@ -199,6 +228,15 @@ class Planning:
         values = mirrored(self._new, values, arrays)
         self._weights(root, like, [x if own else None for x, own in zip(values, has, strict=True)])
         self.notes.append(f"{'/'.join(root)!r} mirrors the weights, and is changed as they are.")
+        if floats := [
+            repr("/".join(root + keys))
+            for keys, new in self._trees[root].arrays().items()
+            if keys in theirs and is_inexact(new.dtype) and not is_inexact(theirs[keys].dtype)
+        ]:
+            self.warnings.append(
+                "These are changed as the weights are, which turns their booleans or integers "
+                f"into floats: {first_few(floats)}. If they are masks or counts, check them."
+            )
 
     def _origins(self) -> list[Sequence[int]]:
         """For each new parameter, the old ones that it comes from or takes the place of."""
@@ -270,12 +308,18 @@ class Planning:
         self._place(root, tree, values)
         for action, entries in compiled.summary.entries.items():
             self.entries[action] += (x._replace(path="/".join((*root, x.path))) for x in entries)
-        self.warnings = verdicts(program.checks, evaluate(roots[len(made) :], self.load))
+        self.warnings += verdicts(program.checks, evaluate(roots[len(made) :], self.load))
         self.notes += [
             note for note in compiled.notes if options.tx is not None or "old_tx" not in note
         ]
         if options.tx is None and made:
             self.notes.append("Fields were known by their names, as no optimizer was given.")
+            starts = any(compiled.summary.entries.get(x) for x in ("fresh", "resized"))
+            if starts and {"mu", "nu"} <= {key for keys in old.leaves for key in keys}:
+                self.notes.append(
+                    "New entries of mu and nu start at zero, as Adam's do. For Yogi, or RMSProp "
+                    "with an initial_scale, give the optimizer as tx=."
+                )
 
     def _new_weight(self, node: Expr) -> Expr | None:
         return self._new[node.number] if isinstance(node, Load) and node.source == "new" else None
