@@ -9,7 +9,7 @@ from graftax.surgery.change.lower import Change
 from graftax.surgery.change.problems import Problems
 from graftax.surgery.plan import forecast, storage
 from graftax.surgery.plan.distances import Distances
-from graftax.surgery.plan.losses import Losses, check_fields
+from graftax.surgery.plan.lost_state import Losses, check_fields
 from graftax.surgery.plan.others import assign_hyperparams
 from graftax.surgery.plan.sheet import Sheet
 from graftax.surgery.plan.slots import Slots

@@ -10,7 +10,7 @@ from graftax._layout.layout import Layout
 from graftax._layout.leaves import Numbers
 from graftax._reports.tables import Report, grouped, show_bytes
 from graftax.surgery.change.regions import Counts
-from graftax.surgery.plan.losses import Lost, gathered
+from graftax.surgery.plan.lost_state import Lost, gathered
 from graftax.surgery.plan.sheet import Remark, Sheet
 from graftax.surgery.run.program import loads
 
